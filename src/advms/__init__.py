@@ -1,0 +1,66 @@
+"""Train a pool of adversarially trained classifiers, answer with a random member, and audit the result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from advms.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from advms.attacks.presets import Attack as Attack
+    from advms.attacks.run import attack as attack
+    from advms.data.dataset import Data as Data
+    from advms.data.dataset import Split as Split
+    from advms.data.loading import load_data as load_data
+    from advms.demonstration import demo as demo
+    from advms.errors import AdvmsError as AdvmsError
+    from advms.errors import AdvmsWarning as AdvmsWarning
+    from advms.evaluation.result import Result as Result
+    from advms.evaluation.run import evaluate as evaluate
+    from advms.evaluation.run import paper_attacks as paper_attacks
+    from advms.evaluation.run import robustness_curve as robustness_curve
+    from advms.models import build_model as build_model
+    from advms.pool import Pool as Pool
+    from advms.pool import PoolInfo as PoolInfo
+    from advms.prediction import Prediction as Prediction
+    from advms.prediction import predict as predict
+    from advms.report.evidence import save_evidence as save_evidence
+    from advms.report.summary import summary as summary
+    from advms.store.folder import load_pool as load_pool
+    from advms.store.folder import save_pool as save_pool
+    from advms.store.weights import load_checkpoint as load_checkpoint
+    from advms.threat import Threat as Threat
+    from advms.training.run import train as train
+
+# Names load on first use, so that `advms --help` does not import torch.
+_HOMES = {
+    "attacks.presets": ["Attack"],
+    "attacks.run": ["attack"],
+    "data.dataset": ["Data", "Split"],
+    "data.loading": ["load_data"],
+    "demonstration": ["demo"],
+    "errors": ["AdvmsError", "AdvmsWarning"],
+    "evaluation.result": ["Result"],
+    "evaluation.run": ["evaluate", "paper_attacks", "robustness_curve"],
+    "models": ["build_model"],
+    "pool": ["Pool", "PoolInfo"],
+    "prediction": ["Prediction", "predict"],
+    "report.evidence": ["save_evidence"],
+    "report.summary": ["summary"],
+    "store.folder": ["load_pool", "save_pool"],
+    "store.weights": ["load_checkpoint"],
+    "threat": ["Threat"],
+    "training.run": ["train"],
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"advms.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'advms' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from advms.cli import main
+
+main(prog_name="advms")

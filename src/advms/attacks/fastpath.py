@@ -1,0 +1,73 @@
+"""Faster copies of a module for searching. Verdicts never come from them."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from advms.attacks.logits import LogitReader, Observer
+from advms.devices import has_native_bfloat16
+from advms.region import TINY, per_row, row_norms
+
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+# The widest activation of one batch. On a CPU this keeps a layer's input and output in the cache.
+_BATCH_BYTES = {"cpu": 10 * 2**20, "accelerator": 256 * 2**20}
+_FEWEST_WEIGHTS_FOR_BFLOAT16 = 200_000
+
+
+def batch_rows(widest: int, dtype: torch.dtype, device: torch.device) -> int:
+    """How many rows to run at once, given the widest activation of one row."""
+    fitting = _BATCH_BYTES["cpu" if device.type == "cpu" else "accelerator"] // (widest * dtype.itemsize)
+    return 2 ** (min(max(fitting, 4), 4096).bit_length() - 1)
+
+
+def candidates(
+    exact: LogitReader, seen: Observer, device: torch.device, precision: str
+) -> Iterator[tuple[torch.dtype, torch.memory_format]]:
+    """The dtypes and layouts that are worth a try, the fastest first."""
+    convolves = "conv2d" in seen.operations
+    heavy = convolves or sum(p.numel() for p in exact.module.parameters()) >= _FEWEST_WEIGHTS_FOR_BFLOAT16
+    halve = precision == "bfloat16" or (precision == "auto" and heavy and has_native_bfloat16(device))
+    for dtype in [torch.bfloat16] * halve + [torch.float32]:
+        if convolves and device.type != "mps":
+            yield dtype, torch.channels_last
+        if dtype != exact.dtype:
+            yield dtype, torch.contiguous_format
+
+
+def converted(exact: LogitReader, dtype: torch.dtype, layout: torch.memory_format) -> LogitReader:
+    """A reader of a private, frozen copy of the module."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        wanted = dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(wanted, memory_format=layout if tensor.ndim == 4 else torch.preserve_format)
+
+    # With the converted weights in its memo, deepcopy copies only the structure.
+    memo = {id(p): nn.Parameter(convert(p), requires_grad=False) for p in exact.module.parameters()}
+    module = copy.deepcopy(exact.module, memo).to(dtype).eval()
+    for part in module.modules():
+        if type(part) is nn.Sequential:
+            _cheapen_activations(part)
+    return replace(exact, module=module, dtype=dtype, layout=layout)
+
+
+def agrees(fast: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor]) -> bool:
+    """Whether two pairs of logits and input gradients differ by no more than bfloat16 rounding explains."""
+    error = (fast[0] - exact[0]).square().mean().sqrt()
+    first, second = (g / per_row(row_norms(g, torch.inf).clamp_min(TINY), g) for g in (fast[1], exact[1]))
+    similarity = torch.cosine_similarity(first.flatten(), second.flatten(), dim=0)
+    return bool(error <= 0.03 * exact[0].std(dim=1).mean() and (similarity > 0.9 or not exact[1].any()))
+
+
+def _cheapen_activations(layers: nn.Sequential) -> None:
+    """Run a ReLU after the max-pooling that follows it, and in place. The function stays the same."""
+    for at in range(1, len(layers)):
+        if type(layers[at]) is not nn.ReLU:
+            continue
+        if at + 1 < len(layers) and type(layers[at + 1]) is nn.MaxPool2d:
+            layers[at], layers[at + 1] = layers[at + 1], layers[at]
+        elif type(layers[at - 1]) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.BatchNorm2d):
+            layers[at] = nn.ReLU(inplace=True)

@@ -1,0 +1,116 @@
+"""One module as an attacker sees it: logits and input gradients, by the fastest route that is faithful."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from advms.attacks import fastpath
+from advms.attacks.logits import LogitReader, exact_reader
+from advms.attacks.losses import Loss, aim_away, margin
+from advms.region import TINY
+
+_USUAL_SPREAD = 3.0
+_LARGEST_USUAL_SPREAD = 10.0
+
+
+class Member:
+    """Wraps a module that is in eval mode and on the probe's device.
+
+    Attributes:
+        masked: The module's own gradients were zero, NaN or absent on most of the probe.
+        draws: How many passes each search query averages; more than one for a random module.
+        gradients, queries: The rows run so far, with and without a backward pass.
+    """
+
+    def __init__(self, module: nn.Module, probe: Tensor) -> None:
+        self._probe = probe
+        self.exact, logits, self._seen = exact_reader(module, probe)
+        self.classes = logits.shape[1]
+        self._probe_aim = aim_away(logits.argmax(1), self.classes)
+        self._spread = float(logits.std(dim=1).mean())
+        self._gain = 1.0
+        if self._spread > _LARGEST_USUAL_SPREAD:
+            self.ignore_logit_scale()
+        self._differentiable, self.draws = True, 1
+        self.masked = self._find_gradients()
+        self.search = self.exact
+        self.gradients = self.queries = 0
+
+    def ignore_logit_scale(self) -> None:
+        """Search on logits of a standard size, so that scaling a model's output changes nothing."""
+        self._gain = _USUAL_SPREAD / self._spread if self._spread > TINY else 1.0
+
+    def speed_up(self, precision: str) -> None:
+        """Search on the fastest copy that gives the same answers on the probe, if there is one."""
+        for dtype, layout in fastpath.candidates(self.exact, self._seen, self._probe.device, precision):
+            try:
+                reader = fastpath.converted(self.exact, dtype, layout)
+                if fastpath.agrees(self._probe_with(reader), self._expected):
+                    self.search = reader
+                    return
+            except Exception:  # The model may refuse a copy, a dtype or a layout in any way it likes.
+                continue
+
+    @torch.no_grad()
+    def served_logits(self, x: Tensor) -> Tensor:
+        """Logits from the module itself, at its own precision."""
+        self.queries += len(x)
+        return torch.cat([self.exact(rows) for rows in x.split(self._batch_rows(self.exact, len(x)))])
+
+    @torch.no_grad()
+    def logits(self, x: Tensor) -> Tensor:
+        """Logits for searching."""
+        self.queries += len(x) * self.draws
+        return torch.cat(
+            [self._mean(self.search, rows) for rows in x.split(self._batch_rows(self.search, len(x)))]
+        )
+
+    def gradient(self, x: Tensor, loss: Loss, aim: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits for searching, and the gradient of each row's loss."""
+        self.gradients += len(x) * self.draws
+        size = self._batch_rows(self.search, len(x))
+        pieces = [
+            self._differentiate(self.search, rows, loss, aims)
+            for rows, aims in zip(x.split(size), aim.split(size), strict=True)
+        ]
+        logits, gradients = zip(*pieces, strict=True)
+        return pieces[0] if len(pieces) == 1 else (torch.cat(logits), torch.cat(gradients))
+
+    def _find_gradients(self) -> bool:
+        try:
+            self._expected = self._probe_with(self.exact)
+        except RuntimeError:  # The forward pass worked, so it is the backward pass that is missing.
+            self._differentiable = False
+            self._expected = self._probe_with(self.exact)
+        masked = bool(self._expected[1].flatten(1).any(1).float().mean() <= 0.5)
+        if masked and self._differentiable:
+            self.exact = replace(self.exact, through_rounding=True)
+            self._expected = self._probe_with(self.exact)
+        return masked
+
+    def _probe_with(self, reader: LogitReader) -> tuple[Tensor, Tensor]:
+        return self._differentiate(reader, self._probe, margin, self._probe_aim)
+
+    def _differentiate(
+        self, reader: LogitReader, x: Tensor, loss: Loss, aim: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        x = x.detach().requires_grad_(self._differentiable)
+        with torch.set_grad_enabled(self._differentiable):
+            logits = self._mean(reader, x)
+            if not logits.requires_grad:
+                return logits, torch.zeros_like(x)
+            # Asking for the input's gradient alone skips every weight gradient.
+            (gradient,) = torch.autograd.grad(loss(logits, aim).sum(), x, materialize_grads=True)
+        return logits.detach(), gradient.detach().contiguous().nan_to_num(0, 0, 0)
+
+    def _mean(self, reader: LogitReader, x: Tensor) -> Tensor:
+        logits = reader(x) if self.draws == 1 else torch.stack([reader(x) for _ in range(self.draws)]).mean(0)
+        return logits if self._gain == 1 else logits * self._gain
+
+    def _batch_rows(self, reader: LogitReader, rows: int) -> int:
+        """Equal pieces, so that no call is spent on a few rows left over."""
+        # Nothing can be seen inside a scripted module, so a usual width stands in.
+        widest = self._seen.widest or 32 * self._probe[0].numel()
+        best = fastpath.batch_rows(widest * self.draws, reader.dtype, self._probe.device)
+        return max(1, -(-rows // max(1, round(rows / best))))

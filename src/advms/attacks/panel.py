@@ -1,0 +1,143 @@
+"""Borrowing a caller's model for an attack, and giving it back unchanged."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advms.attacks.fastpath import PRECISIONS
+from advms.attacks.member import Member
+from advms.devices import Device, choose_device, device_of
+from advms.errors import AdvmsError, require_choice, require_count
+from advms.inputs import checked_inputs, checked_labels
+from advms.pool import Pool, members_and_probs
+from advms.region import Region
+from advms.seeds import derive_seed, generator_for, private_global_generator
+from advms.threat import Threat
+
+_PROBE_ROWS = 8
+# Below this many gradients, making and checking a fast copy costs more than it saves.
+_FEWEST_GRADIENTS_TO_SPEED_UP = 64
+_CHUNK_ROWS = 256
+_CHUNK_VALUES = 2**23
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A pool's members, ready to be attacked.
+
+    Attributes:
+        probs: Float32 and on the device, for searching.
+        tick: Called once per attack step, to show progress.
+    """
+
+    members: list[Member]
+    probs: Tensor
+    tick: Callable[[], object] = lambda: None
+
+    @property
+    def classes(self) -> int:
+        return self.members[0].classes
+
+    @property
+    def device(self) -> torch.device:
+        return self.probs.device
+
+    def chunks(self, x: Tensor) -> list[slice]:
+        """Runs of rows that are small enough to keep working memory flat, whatever N and M are."""
+        size = max(_PROBE_ROWS, min(_CHUNK_ROWS, _CHUNK_VALUES // (x.shape[1:].numel() * len(self.members))))
+        return [slice(start, min(start + size, len(x))) for start in range(0, len(x), size)]
+
+    def region(self, x: Tensor, threat: Threat) -> Region:
+        return Region.around(x.to(self.device, memory_format=torch.contiguous_format, copy=True), threat)
+
+
+@contextmanager
+def borrow(
+    model: nn.Module, x: Any, y: Any, threat: Threat, *, steps: int, seed: int, device: Device, precision: str
+) -> Iterator[tuple[Panel, Tensor, Tensor]]:
+    """Check a caller's arguments, and yield the panel with the checked inputs and labels.
+
+    `steps` is roughly how many gradients each row will take.
+    """
+    modules, probs = members_and_probs(model)
+    require_threat(threat)
+    require_choice("precision", precision, PRECISIONS)
+    require_count("seed", seed, least=0)
+    target = choose_device(device, model)
+    with plain_torch(derive_seed(seed, "members"), target), evaluating(model):
+        x = checked_inputs(x, threat)
+        checked_labels(y, len(x))
+        expected = model.info.input_shape if isinstance(model, Pool) else None
+        if expected and x.shape[1:] != expected:
+            raise AdvmsError(
+                f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}."
+            )
+        probe = probe_points(x.float(), threat, target)
+        members = [Member(_placed(module, target), probe) for module in modules]
+        if len(counts := {member.classes for member in members}) > 1:
+            raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
+        panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target))
+        labels = checked_labels(y, len(x), panel.classes).clone()
+        if len(x) * steps >= _FEWEST_GRADIENTS_TO_SPEED_UP:
+            for member in members:
+                member.speed_up(precision)
+        yield panel, x, labels
+
+
+def require_threat(threat: object) -> None:
+    if not isinstance(threat, Threat):
+        raise AdvmsError(f"threat must be a Threat, as in advms.Threat(eps=0.3), not {threat!r}.")
+
+
+def probe_points(x: Tensor, threat: Threat, device: torch.device) -> Tensor:
+    """A few points like those that an attack visits. Flat backgrounds would tie in max-pooling."""
+    centres = x[:: -(-len(x) // _PROBE_ROWS)].to(device, memory_format=torch.contiguous_format, copy=True)
+    return Region.around(centres, threat).sample(generator_for("probe"))
+
+
+@contextmanager
+def plain_torch(seed: int, device: torch.device) -> Iterator[None]:
+    """Undo the caller's no_grad, inference_mode and autocast, and shield the global generator."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        private_global_generator(seed, device),
+    ):
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, with every flag and buffer put back afterwards."""
+    flags = [(part, part.training) for part in model.modules()]
+    buffers = [
+        (part, name, buffer, buffer.clone())
+        for part in model.modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if not buffer.is_inference()
+    ]
+    try:
+        model.eval()
+        yield
+    finally:
+        for part, flag in flags:
+            part.training = flag
+        for part, name, buffer, values in buffers:
+            # Through .data, which leaves a graph that the caller has built on this buffer valid.
+            buffer.data.copy_(values)
+            setattr(part, name, buffer)
+
+
+def _placed(module: nn.Module, device: torch.device) -> nn.Module:
+    # Autograd refuses weights that were made in inference mode, but not copies of them.
+    if device_of(module) in (None, device) and not any(
+        t.is_inference() for t in module.state_dict().values()
+    ):
+        return module
+    return copy.deepcopy(module).to(device)

@@ -1,0 +1,102 @@
+"""The Square attack (Andriushchenko et al., 2020): a random search that needs no gradients.
+
+Inputs that are not images are treated as one line of features, and a square as a stretch of it.
+"""
+
+import math
+from bisect import bisect_left
+
+import torch
+from torch import Tensor
+
+from advms.attacks.loop import Record
+from advms.attacks.sources import Source
+from advms.region import TINY, Region, per_row, row_norms
+
+_FIRST_SHARE = 0.8
+# The window's share of the input halves at each of these fractions of the budget.
+_HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+
+
+def stripes(region: Region, generator: torch.Generator) -> Tensor:
+    """The attack's own start: vertical stripes on the edge of the region."""
+    rows, channels, height, width = _as_images(region.centre).shape
+    signs = (
+        _signs((rows, channels, 1, width), generator, region)
+        .expand(-1, -1, height, -1)
+        .reshape_as(region.centre)
+    )
+    return region.project(
+        region.centre + region.threat.eps * signs / per_row(row_norms(signs, region.order), signs)
+    )
+
+
+def square_search(
+    source: Source,
+    region: Region,
+    record: Record,
+    queries: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """Improve on `record.x` one window at a time."""
+    propose = _flip_window if region.threat.norm == "linf" else _move_between_windows
+    record.see(record.x, source.read(record.x, gradient=False))
+    for query in range(queries):
+        if not record.active.any():
+            break
+        share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
+        offset = propose(_as_images(record.x - region.centre), region, share, generator)
+        x = region.project(region.centre + offset.reshape_as(region.centre))
+        record.see(x, source.read(x, record.active, gradient=False))
+    return record.x
+
+
+def _flip_window(offset: Tensor, region: Region, share: float, generator: torch.Generator) -> Tensor:
+    window = _window(offset, share, generator)[0]
+    fill = region.threat.eps * _signs((*offset.shape[:2], 1, 1), generator, region)
+    # A window that already has these signs would waste the query, so it takes the opposite ones.
+    changes = ((offset * fill < 0) | (offset == 0) & _has_room(region, fill)) & window
+    return torch.where(window, fill.where(per_row(changes.flatten(1).any(1), fill), -fill), offset)
+
+
+def _move_between_windows(offset: Tensor, region: Region, share: float, generator: torch.Generator) -> Tensor:
+    """Empty one window, and spend its length and any that is unused on a new pattern in another."""
+    window, pattern = _window(offset, share, generator)
+    kept = offset * ~(window | _window(offset, share, generator)[0])
+    fill = _unit(offset * window) + _unit(pattern * _signs((*offset.shape[:2], 1, 1), generator, region))
+    spare = (region.threat.eps**2 - row_norms(kept, 2) ** 2).clamp_min(0).sqrt()
+    return kept + _unit(fill) * per_row(spare, fill)
+
+
+def _window(images: Tensor, share: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A random window in each row, and a smooth pattern in it of one bump or two opposed ones."""
+    rows, _, height, width = images.shape
+    area = share * height * width
+    tall = max(1, min(height, round(math.sqrt(area))))
+    sizes = tall, max(1, min(width, round(area / tall)))
+    inside, waves = [], []
+    for length, size in zip((height, width), sizes, strict=True):
+        first = torch.randint(length - size + 1, (rows, 1), generator=generator)
+        phase = (torch.arange(length) - first + 0.5) / size
+        inside.append((phase > 0) & (phase < 1))
+        waves.append(torch.sin(math.pi * phase * torch.randint(1, 3, (rows, 1), generator=generator)))
+    window = inside[0][:, None, :, None] & inside[1][:, None, None, :]
+    pattern = waves[0][:, None, :, None] * waves[1][:, None, None, :] * window
+    return window.to(images.device), pattern.to(images.device)
+
+
+def _has_room(region: Region, fill: Tensor) -> Tensor:
+    centre = _as_images(region.centre)
+    return torch.where(fill > 0, _as_images(region.upper) > centre, _as_images(region.lower) < centre)
+
+
+def _as_images(x: Tensor) -> Tensor:
+    return x if x.ndim == 4 else x.reshape(len(x), 1, 1, -1)
+
+
+def _signs(shape: tuple[int, ...], generator: torch.Generator, region: Region) -> Tensor:
+    return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(region.centre.device)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / per_row(row_norms(x, 2).clamp_min(TINY), x)

@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import advms
+from advms.cli import shared
+
+
+@click.command()
+@shared.data_option
+@click.option("--eps", required=True, help="The training radius, with pixels in [0, 1]: 0.3 or 8/255.")
+@click.option("--out", required=True, type=Path, metavar="DIR", help="The folder for the pool.")
+@click.option("--norm", default="linf", help="linf or l2.")
+@click.option("--members", default=3, help="How many members the pool has.")
+@shared.model_option("A built-in name, or package.module:function.", "paper-cnn")
+@click.option(
+    "--epochs", type=int, show_default="about 250,000 rows' worth, 4 to 40", help="Passes over the data."
+)
+@click.option("--steps", type=int, show_default="5", help="PGD steps per batch.")
+@click.option("--batch-size", type=int, show_default="64", help="Rows per weight update.")
+@click.option("--learning-rate", type=float, show_default="0.002", help="Adam's peak learning rate.")
+@click.option(
+    "--ramp", type=float, show_default="0.33", help="The share of training over which the radius grows."
+)
+@click.option("--augment", default="auto", help="auto, none, flip, shift or flip-shift.")
+@click.option("--seed", default=0, help="Decides the weights.")
+@click.option("--overwrite", is_flag=True, help="Discard the pool in the folder and start again.")
+@shared.device_option
+@shared.precision_option
+@shared.json_option
+@shared.quiet_option
+def train(data: str, eps: str, norm: str, out: Path, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Train a pool. Run it again to resume, or with more members to grow the pool."""
+    from advms.report.summary import training_table
+
+    threat = advms.Threat(eps, norm)
+    with shared.working():
+        pool = advms.train(
+            advms.load_data(data), threat, out=out, progress=not quiet, **shared.given(options)
+        )
+
+    own_model = ["--model", options["model"]] if ":" in options["model"] else []
+    lines = [
+        f"The pool is in {out}.\n",
+        training_table(pool),
+        "\nThose checks are short. To learn how robust the pool is:",
+        shared.command("evaluate", out, "--data", data, "--limit", 1000, *own_model),
+    ]
+    record = {
+        "pool": str(out),
+        "members": len(pool.members),
+        "threat": threat.to_dict(),
+        "training": pool.info.training,
+        "histories": pool.info.histories,
+    }
+    shared.report(as_json, record, "\n".join(lines))

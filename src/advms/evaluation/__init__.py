@@ -1,0 +1,1 @@
+"""How robust a pool is: scoring, the audit and its sanity checks."""

@@ -1,0 +1,160 @@
+"""One evaluation: search each run of rows, score what was found, and derive the result."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advms.attacks.panel import Panel, borrow, probe_points
+from advms.attacks.presets import Attack
+from advms.attacks.run import choose_targets, run_attack
+from advms.devices import Device
+from advms.evaluation.audit import audit
+from advms.evaluation.effort import Effort
+from advms.evaluation.evidence import Evidence, Examples
+from advms.evaluation.journal import Journal
+from advms.evaluation.ledger import Ledger
+from advms.evaluation.result import Result, figures
+from advms.evaluation.sanity import Tally, caveats
+from advms.evaluation.scoring import Scorer
+from advms.pool import Pool, members_and_probs
+from advms.progress import Advance, progress_bar
+from advms.region import Region
+from advms.seeds import derive_seed, generator_for, private_global_generator
+from advms.threat import Threat
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`plan` is a named attack, or the effort of an audit."""
+
+    plan: Attack | Effort
+    threat: Threat
+    seed: int
+    device: Device
+    precision: str
+    progress: bool | None
+    targeted: bool = False
+    targets: Any = None
+
+    def run(
+        self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None = None
+    ) -> Result:
+        """`earlier` holds examples from a smaller radius, to start from."""
+        started, audited = time.perf_counter(), isinstance(self.plan, Effort)
+        steps = self.plan.steps if isinstance(self.plan, Attack) else self.plan.long_steps
+        lent = borrow(
+            model,
+            x,
+            y,
+            self.threat,
+            steps=steps,
+            seed=self.seed,
+            device=self.device,
+            precision=self.precision,
+        )
+        probs, tally = members_and_probs(model)[1], Tally()
+        with lent as (panel, inputs, labels):
+            scorer = Scorer.inspecting(panel, probe_points(inputs, self.threat, panel.device))
+            targets = choose_targets(labels, panel.classes, self.targeted, self.targets, self.seed)
+
+            def parts(advance: Advance) -> Iterator[tuple[slice, Evidence]]:
+                for rows in panel.chunks(inputs):
+                    region = panel.region(inputs[rows], self.threat)
+                    part = _Part(
+                        rows, region, labels[rows], None if targets is None else targets[rows], advance
+                    )
+                    start = earlier and earlier.of_rows(rows)
+                    named_by = [region.centre, part.labels, *([] if part.targets is None else [part.targets])]
+                    named_by += [start.adversarial, start.witnesses] if start else []
+                    settings = (self.plan, self.threat, self.seed, self.precision, probs, rows)
+                    search = partial(self._search, scorer, part, start)
+                    found, counts = journal.recall_or_run(named_by, settings, panel.device, search)
+                    tally.add(counts)
+                    part.finish()
+                    yield rows, Evidence.scored(scorer, region, found)
+
+            label = f"{'Audit' if audited else self.plan} at {self.threat}"
+            with progress_bar(label, len(inputs), self.progress) as advance:
+                evidence = Evidence.joined(parts(advance), like=inputs)
+
+        masked, pairs = (
+            [n for n, member in enumerate(panel.members) if member.masked],
+            len(labels) * len(probs),
+        )
+        class_names = (model.info.class_names if isinstance(model, Pool) else None) or ()
+        return Result(
+            attack="audit" if audited else str(self.plan),
+            effort=self.plan.name if audited else None,
+            threat=self.threat,
+            seed=int(self.seed),
+            inputs=len(labels),
+            probs=tuple(probs),
+            **figures(evidence, labels, targets, probs, class_names, audited),
+            gradients=tally.gradients,
+            queries=tally.queries,
+            seconds=time.perf_counter() - started,
+            gradients_masked=bool(masked) or tally.shows_masking(pairs),
+            random_members=scorer.random_members,
+            converged=not tally.late_finds if audited else None,
+            warnings=caveats(tally, pairs, masked, scorer.random_members, audited),
+            labels=labels,
+            targets=targets,
+            evidence=evidence,
+        )
+
+    def _search(self, scorer: Scorer, part: "_Part", earlier: Examples | None) -> tuple[Examples, Tally]:
+        panel, tally = scorer.panel, Tally()
+        before = _work(panel)
+        generator = generator_for(self.seed, "attack", part.rows.start)
+        with private_global_generator(derive_seed(self.seed, "search", part.rows.start), panel.device):
+            if isinstance(self.plan, Attack):
+                examples = _attack(self.plan, scorer, part, generator, earlier)
+            else:
+                ledger = Ledger(scorer, part.region, part.labels, earlier)
+                audit(ledger, self.plan, generator, tally, part.advance)
+                examples = ledger.examples()
+        tally.gradients, tally.queries = (now - then for now, then in zip(_work(panel), before, strict=True))
+        return examples, tally
+
+
+@dataclass
+class _Part:
+    """A run of rows, and its share of the progress bar."""
+
+    rows: slice
+    region: Region
+    labels: Tensor
+    targets: Tensor | None
+    bar: Advance
+    left: float = 1.0
+
+    def advance(self, share: float) -> None:
+        share = min(share, self.left)
+        self.left -= share
+        self.bar(share * len(self.labels))
+
+    def finish(self) -> None:
+        self.advance(1)
+
+
+def _attack(
+    plan: Attack, scorer: Scorer, part: _Part, generator: torch.Generator, earlier: Examples | None
+) -> Examples:
+    ticks = plan.steps * plan.restarts * (len(scorer.panel.members) if plan.rule == "arc" else 1)
+    panel = replace(scorer.panel, tick=partial(part.advance, 1 / ticks))
+    found = run_attack(plan, panel, part.region, part.labels, part.targets, generator)
+    if part.targets is not None:
+        return Examples.without_witnesses(found)
+    # An attacker can always send the input itself, so each row keeps the worse of the two.
+    ledger = Ledger(scorer, part.region, part.labels, earlier)
+    ledger.include(Examples.without_witnesses(found))
+    return Examples.without_witnesses(ledger.best)
+
+
+def _work(panel: Panel) -> tuple[int, int]:
+    return sum(member.gradients for member in panel.members), sum(member.queries for member in panel.members)

@@ -1,0 +1,54 @@
+"""The two convolutional networks of the AdvMS paper."""
+
+import torch
+from torch import Tensor, nn
+
+from advms.errors import AdvmsError
+
+_SMALLEST_SIDE = 16
+
+
+class PaperCNN(nn.Sequential):
+    """The paper's MNIST network for one-channel images, and its CIFAR-10 network for others."""
+
+    def __init__(self, input_shape: tuple[int, ...], classes: int) -> None:
+        if len(input_shape) != 3 or min(input_shape[1:]) < _SMALLEST_SIDE:
+            raise AdvmsError(
+                f"paper-cnn takes images of shape (channels, height, width), at least {_SMALLEST_SIDE} pixels "
+                f"a side, not {input_shape}. Pass a model of your own for other inputs."
+            )
+        channels, height, width = input_shape
+        filters, units = (32, 200) if channels == 1 else (64, 256)
+        super().__init__(
+            *_block(channels, filters),
+            *_block(filters, 2 * filters),
+            nn.Flatten(),
+            nn.Linear(2 * filters * _side_after_blocks(height) * _side_after_blocks(width), units),
+            nn.ReLU(inplace=True),
+            nn.Linear(units, units),
+            nn.ReLU(inplace=True),
+            nn.Linear(units, classes),
+        )
+        self.input_shape, self.classes = input_shape, classes
+        for layer in self:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.clone(memory_format=torch.channels_last))
+
+
+def _block(channels: int, filters: int) -> list[nn.Module]:
+    # Pooling before the ReLU gives the same function with a quarter of the ReLU work.
+    return [
+        nn.Conv2d(channels, filters, 3),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(filters, filters, 3),
+        nn.MaxPool2d(2),
+        nn.ReLU(inplace=True),
+    ]
+
+
+def _side_after_blocks(side: int) -> int:
+    return ((side - 4) // 2 - 4) // 2

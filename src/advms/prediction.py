@@ -1,0 +1,73 @@
+"""Classifying files with a pool."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from advms.attacks.logits import exact_reader
+from advms.attacks.panel import evaluating
+from advms.data.files import read_inputs
+from advms.devices import device_of
+from advms.errors import AdvmsError
+from advms.inputs import checked_inputs
+from advms.pool import Pool
+from advms.store.files import PathLike
+
+_BATCH_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The answer for one input: `row` counts within `file`, and `name` is the name of class `label`."""
+
+    file: str
+    row: int
+    label: int
+    name: str
+
+
+def predict(pool: Pool, files: PathLike | Iterable[PathLike]) -> list[Prediction]:
+    """Classify images and `.npy` arrays, each input with its own freshly drawn member.
+
+    Images are turned upright, and converted and resized to the pool's input shape. An array holds
+    one input or a batch: uint8 pixels, or floats in the pool's own units.
+    """
+    paths = [Path(file).expanduser() for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    names, predictions = pool.info.class_names or (), []
+    with evaluating(pool):
+        for _, alike in groupby(_inputs(pool, paths), key=lambda item: item[2].shape):
+            while batch := list(islice(alike, _BATCH_ROWS)):
+                x = torch.stack([x for _, _, x in batch]).to(device_of(pool))
+                labels = _classify(pool, x).tolist()
+                predictions += [
+                    Prediction(str(path), row, label, names[label] if label < len(names) else str(label))
+                    for (path, row, _), label in zip(batch, labels, strict=True)
+                ]
+    return predictions
+
+
+@torch.no_grad()
+def _classify(pool: Pool, x: Tensor) -> Tensor:
+    """Read each member's output as evaluation does, so that the two agree on one logit or probabilities."""
+    drawn = pool.draw(len(x))
+    labels = torch.empty_like(drawn)
+    for number in drawn.unique().tolist():
+        _, logits, _ = exact_reader(pool.members[number], x[drawn == number])
+        labels[drawn == number] = logits.argmax(1).cpu()
+    return labels
+
+
+def _inputs(pool: Pool, paths: list[Path]) -> Iterator[tuple[Path, int, Tensor]]:
+    bounds_only = pool.info.threat and replace(pool.info.threat, eight_bit=False)
+    for path in paths:
+        values = read_inputs(path, pool.info.input_shape)
+        try:
+            values = checked_inputs(values, bounds_only)
+        except AdvmsError as error:
+            raise AdvmsError(f"{path}: {error}") from error
+        yield from ((path, row, x) for row, x in enumerate(values))

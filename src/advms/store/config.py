@@ -1,0 +1,73 @@
+"""`config.json`: the description of a pool folder."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from advms.errors import AdvmsError
+from advms.store.files import write_atomically
+from advms.threat import Threat
+
+FORMAT = "advms-pool"
+FORMAT_VERSION = 1
+CONFIG_NAME = "config.json"
+
+
+@dataclass(frozen=True)
+class MemberEntry:
+    file: str
+    sha256: str
+    architecture: dict[str, Any] | None
+    history: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[\w-]+\.safetensors", self.file):
+            raise ValueError(f"{self.file!r} is not a safetensors file inside the folder")
+
+
+@dataclass
+class PoolConfig:
+    input_shape: tuple[int, ...] | None
+    class_names: tuple[str, ...] | None
+    threat: Threat | None
+    training: dict[str, Any] | None
+    planned_members: int
+    probs: tuple[float, ...] | None = None
+    members: list[MemberEntry] = field(default_factory=list)
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        write_atomically(folder / CONFIG_NAME, (json.dumps(content, indent=2) + "\n").encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "PoolConfig":
+        path = folder / CONFIG_NAME
+        if not path.is_file():
+            raise AdvmsError(f"There is no pool at {folder}: {path} does not exist.")
+        try:
+            content = json.loads(path.read_bytes())
+            if content.get("format") != FORMAT:
+                raise ValueError("it belongs to another program")
+            if content["format_version"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"it has format version {content['format_version']}, and this advms reads version "
+                    f"{FORMAT_VERSION}. Upgrade advms"
+                )
+            return cls(
+                input_shape=_optional_tuple(content["input_shape"], int),
+                class_names=_optional_tuple(content["class_names"], str),
+                threat=content["threat"] and Threat(**content["threat"]),
+                training=content["training"] and dict(content["training"]),
+                planned_members=int(content["planned_members"]),
+                probs=_optional_tuple(content["probs"], float),
+                members=[MemberEntry(**member) for member in content["members"]],
+            )
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise AdvmsError(f"Cannot read {path} as a pool's description: {cause}.") from error
+
+
+def _optional_tuple(values: list[Any] | None, kind: type) -> tuple[Any, ...] | None:
+    return None if values is None else tuple(map(kind, values))

@@ -1,0 +1,1 @@
+"""Adversarial training of a pool, one member at a time."""

@@ -1,0 +1,133 @@
+"""Training one member. The job is named by its inputs and is safe to repeat."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advms.attacks.panel import plain_torch, probe_points
+from advms.data.augment import augment
+from advms.data.dataset import Data, to_model_space
+from advms.errors import AdvmsError
+from advms.models import ModelSpec, build_model
+from advms.progress import Advance
+from advms.seeds import derive_seed, generator_for
+from advms.threat import Threat
+from advms.training.checkpoint import Checkpoint
+from advms.training.checks import run_check
+from advms.training.learner import Learner
+from advms.training.recipe import Recipe
+
+_MOST_HELD_OUT_ROWS = 500
+# A weight update costs about as much as this many attack steps.
+_UPDATE_COST = 1.5
+
+
+@dataclass(frozen=True)
+class Training:
+    """What all members of a pool share."""
+
+    data: Data
+    threat: Threat
+    model: ModelSpec
+    recipe: Recipe
+    device: torch.device
+    precision: str
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.data.train.stored.shape[1:])
+
+    @property
+    def work_per_member(self) -> float:
+        return sum(self._epoch_work(epoch) for epoch in range(self.recipe.epochs))
+
+    def member_seed(self, number: int) -> int:
+        """Independent of the pool's size, so that a smaller pool is a prefix of a larger one."""
+        return derive_seed(self.recipe.seed, "member", number)
+
+    def fresh_module(self, number: int) -> nn.Module:
+        with plain_torch(self.member_seed(number), self.device):
+            return build_model(self.model, self.input_shape, len(self.data.class_names))
+
+    def learner_for(self, module: nn.Module) -> Learner:
+        with plain_torch(0, self.device):
+            probe = probe_points(self._batch(self._rows[0])[0], self.threat, self.device)
+            return Learner(module, probe, len(self.data.class_names), self.precision)
+
+    def train_member(
+        self, number: int, path: Path | None, advance: Advance
+    ) -> tuple[nn.Module, dict[str, Any]]:
+        """The member's best weights and its history. With `path`, work is saved there after each epoch."""
+        seed, learner = self.member_seed(number), self.learner_for(self.fresh_module(number))
+        state = Checkpoint.restore(path, learner) if path and path.exists() else Checkpoint()
+        advance(sum(map(self._epoch_work, range(len(state.checks)))))
+        held_out = self._batch(self._rows[0])
+        for epoch in range(len(state.checks), self.recipe.epochs):
+            # Each epoch has its own streams, so resuming needs no generator state.
+            with plain_torch(derive_seed(seed, "dropout", epoch), self.device):
+                self._run_epoch(learner, epoch, generator_for(seed, "epoch", epoch), advance)
+                if not all(weight.isfinite().all() for weight in learner.module.parameters()):
+                    raise AdvmsError(
+                        f"Member {number} diverged in epoch {epoch + 1}. Use a lower learning rate."
+                    )
+                check = run_check(learner, *held_out, self.threat)
+            # The bar to clear is the best check so far, so small losses cannot add up.
+            if all(check.replaces(earlier, len(self._rows[0])) for earlier in state.checks):
+                state.best_epoch = epoch + 1
+                state.best_weights = {name: t.clone() for name, t in learner.module.state_dict().items()}
+            state.checks.append(check)
+            if path:
+                state.save(path, learner)
+        learner.module.load_state_dict(state.best_weights)
+        for weight in learner.module.parameters():
+            weight.data = weight.data.contiguous()
+        history = {
+            "seed": seed,
+            "best_epoch": state.best_epoch,
+            "checks": [asdict(check) for check in state.checks],
+        }
+        return learner.module.eval().cpu(), history
+
+    def _run_epoch(self, learner: Learner, epoch: int, generator: torch.Generator, advance: Advance) -> None:
+        rows = self._rows[1][torch.randperm(len(self._rows[1]), generator=generator)]
+        # Equal batches: a last one of a single row would break batch normalisation.
+        for batch, done in zip(rows.tensor_split(self._batches), self._schedule(epoch), strict=True):
+            x, y = self._batch(batch)
+            x = augment(x, self.recipe.augment, generator)
+            if self.threat.eps:
+                threat = replace(self.threat, eps=self.threat.eps * self.recipe.radius_share(done))
+                x = learner.attack(self.recipe.attack(done), x, y, threat, generator)
+            learner.learn(x, y, self.recipe.learning_rate_at(done))
+            advance(self._batch_work(done))
+
+    @cached_property
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        """The held-out rows and the rows to learn from, the same for every member."""
+        count = len(self.data.train)
+        order = torch.randperm(count, generator=generator_for(self.recipe.seed, "held out"))
+        held_out = min(_MOST_HELD_OUT_ROWS, max(1, count // 20))
+        return order[:held_out], order[held_out:]
+
+    @property
+    def _batches(self) -> int:
+        return max(1, len(self._rows[1]) // self.recipe.batch_size)
+
+    def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        split = self.data.train
+        return to_model_space(split.stored[rows].to(self.device)), split.y[rows].to(self.device)
+
+    def _schedule(self, epoch: int) -> list[float]:
+        """How far through the training each batch of the epoch lies."""
+        return [
+            (epoch + (batch + 0.5) / self._batches) / self.recipe.epochs for batch in range(self._batches)
+        ]
+
+    def _batch_work(self, done: float) -> float:
+        return _UPDATE_COST + (self.recipe.attack(done).steps if self.threat.eps else 0)
+
+    def _epoch_work(self, epoch: int) -> float:
+        return sum(map(self._batch_work, self._schedule(epoch)))

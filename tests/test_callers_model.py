@@ -1,0 +1,187 @@
+"""Whatever the caller's model is like, the figure is right and the model comes back unchanged."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from parts import Wrapped, accuracy, distance, linear, linear_problem, linear_robust, small_cnn
+from torch import nn
+
+import advms
+from advms import AdvmsError, Pool, Threat
+from advms.attacks.panel import borrow
+
+THREAT = Threat(0.03)
+IMAGES, LABELS = torch.rand(16, 1, 28, 28), torch.arange(16) % 10
+
+
+def snapshot(model):
+    tensors = [*model.parameters(), *model.buffers()]
+    return (
+        [(type(part), part.training, getattr(part, "inplace", None)) for part in model.modules()],
+        [(id(t), t.dtype, t.stride(), t.device, t.requires_grad, t.tolist()) for t in tensors],
+        [None if t.grad is None else t.grad.tolist() for t in tensors],
+        torch.get_rng_state().tolist(),
+    )
+
+
+def truth(model, x, y):
+    return pytest.approx(linear_robust(model, x, y, THREAT).double().mean().item())
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "options", [{"attack": "pgd", "steps": 5}, {"effort": "quick"}], ids=["pgd", "audit"]
+)
+def test_a_training_model_is_attacked_in_eval_mode_and_left_unchanged(options, precision):
+    model = small_cnn()
+    model(IMAGES).sum().backward()
+    model[1].eval().requires_grad_(False)
+    labels = copy.deepcopy(model).eval()(IMAGES).argmax(1)
+    before = snapshot(model)
+    result = advms.evaluate(Pool([model]), IMAGES, labels, Threat(0.005), precision=precision, **options)
+    assert snapshot(model) == before
+    assert (result.clean_accuracy, result.random_members) == (1, ())
+    assert result.robust_accuracy == accuracy(model.eval(), result.adversarial, labels) < 1
+
+
+def test_the_model_is_restored_after_an_exception():
+    class Failing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(784, 10))
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            if self.calls > 6:
+                raise KeyboardInterrupt
+            return self.inner(x)
+
+    model = Failing()
+    before = snapshot(model)
+    with pytest.raises(KeyboardInterrupt):
+        advms.attack(model, IMAGES, LABELS, THREAT)
+    assert snapshot(model) == before
+
+
+ENDINGS = {
+    "times 10,000": lambda logits: logits * 10_000,
+    "over 10,000": lambda logits: logits / 10_000,
+    "softmax": lambda logits: logits.softmax(1),
+    "saturated softmax": lambda logits: (logits * 1000).softmax(1),
+    "softmax by hand": lambda logits: logits.exp() / logits.exp().sum(1, keepdim=True),
+    "log-softmax": lambda logits: logits.log_softmax(1),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(("attack", "classes"), [("audit", 5), ("pgd", 2)])
+def test_the_scale_and_ending_of_the_output_do_not_matter(attack, classes, ending):
+    (model,), x, y = linear_problem(classes=classes)
+    result = advms.evaluate(Wrapped(model, after=ENDINGS[ending]), x, y, THREAT, attack)
+    assert result.robust_accuracy == truth(model, x, y)
+    assert not result.gradients_masked
+
+
+class NanGradient(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient * torch.nan)
+
+
+MASKS = {
+    "rounding": lambda x: (x * 255).round() / 255,
+    "bytes": lambda x: (x * 255 + 0.5).byte() / 255,
+    "NaN": NanGradient.apply,
+    "NumPy": lambda x: torch.from_numpy(x.numpy()),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_gradient_free_search_takes_over_from_masked_gradients(mask):
+    (model,), x, y = linear_problem()
+    x, threat = (x * 255).round() / 255, Threat("8/255")
+    result = advms.evaluate(Wrapped(model, before=MASKS[mask]), x, y, threat)
+    assert result.robust_accuracy == pytest.approx(
+        linear_robust(model, x, y, threat).double().mean(), abs=1 / 64
+    )
+    assert result.gradients_masked and "masked" in result.warnings[0]
+
+
+def test_misleading_gradients_are_caught():
+    (model,), x, y = linear_problem(classes=2)
+    result = advms.evaluate(Wrapped(model, before=lambda x: 2 * x.detach() - x), x, y, THREAT)
+    assert result.robust_accuracy == truth(model, x, y)
+    assert result.gradients_masked and "partly masked" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "after", [lambda z: z, lambda z: z[:, 0], torch.sigmoid], ids=["(N, 1)", "(N,)", "sigmoid"]
+)
+def test_one_logit_means_two_classes(after):
+    (model,), x, y = linear_problem(classes=2)
+    single = linear(model.weight.data.diff(dim=0), model.bias.data.diff())
+    assert advms.evaluate(Wrapped(single, after=after), x, y, THREAT).robust_accuracy == truth(model, x, y)
+
+
+def searcher(model, precision):
+    with borrow(model, IMAGES, LABELS, THREAT, steps=100, seed=0, device="cpu", precision=precision) as (
+        panel,
+        *_,
+    ):
+        return panel.members[0].search.dtype, panel.members[0].search.layout
+
+
+def test_the_fast_path_is_used_only_where_it_gives_the_same_answers():
+    convolution, head = nn.Conv2d(1, 4, 3), nn.Linear(4 * 26 * 26, 10)
+    viewing = nn.Sequential(convolution, Wrapped(head, before=lambda x: x.view(len(x), -1)))
+    assert searcher(small_cnn(), "bfloat16") == (torch.bfloat16, torch.channels_last)
+    assert searcher(small_cnn(), "float32") == (torch.float32, torch.channels_last)
+    assert searcher(viewing, "bfloat16") == (torch.bfloat16, torch.contiguous_format)
+    assert searcher(Wrapped(small_cnn(), before=lambda x: x + 300 - 300), "bfloat16")[0] == torch.float32
+    assert searcher(Wrapped(small_cnn(), before=lambda x: x.float()), "bfloat16")[0] == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["uncopyable", "scripted", "in place", "inference mode"])
+def test_awkward_modules_work(kind):
+    (model,), x, y = linear_problem()
+    awkward = Wrapped(model, before=lambda x: x.mul_(2).div_(2))
+    if kind == "uncopyable":
+        awkward.lock = threading.Lock()
+    elif kind == "scripted":
+        awkward = torch.jit.script(model)
+    elif kind == "inference mode":
+        with torch.inference_mode():
+            awkward = copy.deepcopy(model)
+    result = advms.evaluate(awkward, x, y, THREAT, precision="bfloat16")
+    assert result.robust_accuracy == truth(model, x, y)
+    assert not result.gradients_masked
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_models_of_other_precisions_get_float32_examples(dtype):
+    (model,), x, y = linear_problem()
+    stored = copy.deepcopy(model).to(dtype)
+    result = advms.evaluate(stored, x, y, THREAT)
+    assert result.adversarial.dtype == torch.float32 and stored.weight.dtype == dtype
+    assert distance(result.adversarial, x, "linf").max() <= THREAT.eps + 1e-7
+    assert result.robust_accuracy == accuracy(stored, result.adversarial.to(dtype), y)
+    assert result.robust_accuracy <= linear_robust(model, x, y, THREAT).double().mean() + 2 / 64
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nn.Linear(7, 3), r"cannot take inputs of shape \(20,\)"),
+        (Wrapped(nn.Linear(20, 3), after=lambda z: (z, z)), "returned a tuple"),
+        (Wrapped(nn.Linear(20, 3), after=lambda z: z * torch.nan), "returns NaN"),
+        (Pool([nn.Linear(20, 3), nn.Linear(20, 4)]), "disagree on the number of classes"),
+        (len, "torch.nn.Module"),
+    ],
+)
+def test_unusable_models_are_explained(model, message):
+    _, x, y = linear_problem()
+    with pytest.raises(AdvmsError, match=message):
+        advms.evaluate(model, x, y, THREAT)
