@@ -22,6 +22,4 @@ if __name__ == "__main__":
     print(f"advms --help: {statistics.median(seconds('--help') for _ in range(11)):.3f} s")
     with tempfile.TemporaryDirectory() as folder:
         taken = seconds("demo", "--out", folder)
-    print(
-        f"advms demo: {taken:.0f} s, {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GB"
-    )
+    print(f"advms demo: {taken:.0f} s, {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GB")

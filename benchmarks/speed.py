@@ -95,9 +95,7 @@ def eot(members, data, threat, runs):
     size = best_size(lambda size: torchattacks_pgd(members[0], test.x, test.y, threat.eps, size, 2))
     for count in (3, 5):
         pool = [copy.deepcopy(members[n % len(members)]).requires_grad_(False) for n in range(count)]
-        peer = torchattacks.EOTPGD(
-            OneDrawPerBatch(pool).eval(), threat.eps, threat.eps / 4, steps, eot_iter=10
-        )
+        peer = torchattacks.EOTPGD(OneDrawPerBatch(pool).eval(), threat.eps, threat.eps / 4, steps, eot_iter=10)
         options = {"steps": steps, "step_size": threat.eps / 4, "knowledge": "eot", "device": "cpu"}
         contenders = {
             "advms": partial(advms.attack, advms.Pool(pool), test.x, test.y, threat, **options),
@@ -131,9 +129,7 @@ def training(members, data, threat, runs):
     def art(size, x=rows.x, y=rows.y, steps=STEPS):
         model = fresh()
         classifier = art_classifier(model, x, optimizer=torch.optim.Adam(model.parameters()))
-        trainer = AdversarialTrainerMadryPGD(
-            classifier, 1, size, threat.eps, threat.eps / 4, steps, num_random_init=1
-        )
+        trainer = AdversarialTrainerMadryPGD(classifier, 1, size, threat.eps, threat.eps / 4, steps, num_random_init=1)
         trainer.trainer.attacks[0].set_params(batch_size=size)
         trainer.fit(x.numpy(), y.numpy())
 
@@ -171,6 +167,4 @@ if __name__ == "__main__":
     loaded, dataset = advms.load_pool(arguments.pool), advms.load_data(arguments.data)
     print(machine())
     for part in arguments.only:
-        parts[part](
-            [ordinary(member) for member in loaded.members], dataset, loaded.info.threat, arguments.runs
-        )
+        parts[part]([ordinary(member) for member in loaded.members], dataset, loaded.info.threat, arguments.runs)

@@ -59,9 +59,7 @@ def linear_robust(model, x, y, threat):
 
 def true_accuracy(members, probs, x, y, threat):
     """Each row's least accuracy over the threat, by trying every subset and every choice of wrong classes."""
-    subsets = [
-        s for size in range(len(members) + 1) for s in itertools.combinations(range(len(members)), size)
-    ]
+    subsets = [s for size in range(len(members) + 1) for s in itertools.combinations(range(len(members)), size)]
     subsets.sort(key=lambda subset: -sum(probs[m] for m in subset))
     weights = [member.weight.detach().double().numpy() for member in members]
 
@@ -69,9 +67,7 @@ def true_accuracy(members, probs, x, y, threat):
         logits = [member(point).detach().double().numpy() for member in members]
         wrong = [c for c in range(len(weights[0])) if c != label]
         for rivals in itertools.product(wrong, repeat=len(subset)):
-            normals = np.array(
-                [weights[m][c] - weights[m][label] for m, c in zip(subset, rivals, strict=True)]
-            )
+            normals = np.array([weights[m][c] - weights[m][label] for m, c in zip(subset, rivals, strict=True)])
             gaps = np.array([logits[m][label] - logits[m][c] for m, c in zip(subset, rivals, strict=True)])
             if not subset or _reachable(normals, gaps, threat):
                 return True
@@ -105,9 +101,7 @@ def accuracy(model, x, y):
 
 
 def distance(a, b, norm):
-    return torch.linalg.vector_norm(
-        (a.double() - b.double()).flatten(1), torch.inf if norm == "linf" else 2, dim=1
-    )
+    return torch.linalg.vector_norm((a.double() - b.double()).flatten(1), torch.inf if norm == "linf" else 2, dim=1)
 
 
 def small_cnn():
@@ -121,10 +115,7 @@ def write_idx(folder, splits, packed=True):
     folder.mkdir(parents=True, exist_ok=True)
     for prefix, split in zip(("train", "t10k"), splits, strict=True):
         for kind, values in (("images", split.stored[:, 0]), ("labels", split.y.byte())):
-            content = (
-                struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
-                + values.numpy().tobytes()
-            )
+            content = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape) + values.numpy().tobytes()
             name = f"{prefix}-{kind}-idx{values.ndim}-ubyte"
             (folder / (name + ".gz" * packed)).write_bytes(gzip.compress(content, 1) if packed else content)
     return folder

@@ -69,19 +69,14 @@ def test_targeted_success_is_exact_and_counts_every_input(name):
 
 
 def test_random_targets_cover_the_wrong_classes():
-    result = advms.evaluate(
-        Constant(0), torch.rand(200, 2), torch.ones(200), THREATS[0], "fgsm", targeted=True
-    )
+    result = advms.evaluate(Constant(0), torch.rand(200, 2), torch.ones(200), THREATS[0], "fgsm", targeted=True)
     assert result.targets.unique().tolist() == [0, 2, 3]
 
 
 def test_restarts_keep_the_worst_case_of_each_input():
     (model,), x, y = linear_problem(rows=200)
     once, often = (
-        model(
-            advms.attack(model, x, y, Threat(0.2), steps=1, step_size=1e-6, restarts=restarts, seed=0)
-        ).argmax(1)
-        == y
+        model(advms.attack(model, x, y, Threat(0.2), steps=1, step_size=1e-6, restarts=restarts, seed=0)).argmax(1) == y
         for restarts in (1, 10)
     )
     assert (often <= once).all()
@@ -91,13 +86,9 @@ def test_restarts_keep_the_worst_case_of_each_input():
 def test_a_seed_repeats_an_attack_and_evaluate_agrees_with_it():
     members, x, y = linear_problem(members=2)
     options = {"steps": 2, "step_size": 0.01, "knowledge": "draw", "targeted": True}
-    first, again, other = (
-        advms.attack(Pool(members), x, y, THREATS[0], seed=seed, **options) for seed in (1, 1, 2)
-    )
+    first, again, other = (advms.attack(Pool(members), x, y, THREATS[0], seed=seed, **options) for seed in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
-    assert torch.equal(
-        advms.evaluate(Pool(members), x, y, THREATS[0], "pgd", seed=1, **options).adversarial, first
-    )
+    assert torch.equal(advms.evaluate(Pool(members), x, y, THREATS[0], "pgd", seed=1, **options).adversarial, first)
 
 
 def test_arc_fools_one_of_two_members_whose_gradients_cancel():

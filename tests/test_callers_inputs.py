@@ -27,7 +27,7 @@ def changed(tensor, row, value):
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [
-        (X * 8 - 4, Y, r"range over \[-1.99\d*, 1.99\d*\], but the bounds are \[0, 1\].*normalisation"),
+        (X * 8 - 4, Y, r"range over \[-2, 1.999\], but the bounds are \[0, 1\].*normalisation"),
         ((X * 255).byte(), Y, "Divide 8-bit pixels by 255"),
         (changed(X, 5, torch.nan), Y, "row 5 holds NaN"),
         (X[:0], Y[:0], "no inputs"),
@@ -64,9 +64,7 @@ def test_radius_zero_leaves_clean_accuracy(attack):
     assert torch.equal(result.adversarial, x)
 
 
-@pytest.mark.parametrize(
-    "mode", [nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
-)
+@pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_calls_work_in_any_autograd_mode(mode):
     with mode():
         result = advms.evaluate(MODEL, X.clone(), Y.clone(), THREAT)
@@ -113,9 +111,7 @@ def test_inputs_that_are_wrong_already_cost_no_gradients():
 
 
 def test_features_without_bounds():
-    result = advms.evaluate(
-        Wrapped(MODEL, before=lambda x: x / 100 + 0.5), (X - 0.5) * 100, Y, Threat(3, bounds=None)
-    )
+    result = advms.evaluate(Wrapped(MODEL, before=lambda x: x / 100 + 0.5), (X - 0.5) * 100, Y, Threat(3, bounds=None))
     assert result.robust_accuracy == pytest.approx(TRUTH.mean())
 
 
@@ -126,9 +122,10 @@ def test_inputs_off_the_grid_are_refused_by_an_eight_bit_threat():
 
 MEMORY = """
 import resource, torch, advms
+from torch import nn
 torch.manual_seed(0)
 def run(members, rows):
-    nets = [torch.nn.Sequential(torch.nn.Conv2d(1, 16, 3), torch.nn.Flatten(), torch.nn.Linear(16 * 900, 2)) for _ in range(members)]
+    nets = [nn.Sequential(nn.Conv2d(1, 16, 3), nn.Flatten(), nn.Linear(16 * 900, 2)) for _ in range(members)]
     x, y = torch.rand(rows, 1, 32, 32), torch.zeros(rows)
     advms.attack(advms.Pool(nets), x, y, advms.Threat(0.3), steps=1, knowledge="eot")
     advms.evaluate(advms.Pool(nets[:2]), x, y, advms.Threat(0.3), effort="quick")

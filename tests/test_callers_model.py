@@ -31,9 +31,7 @@ def truth(model, x, y):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    "options", [{"attack": "pgd", "steps": 5}, {"effort": "quick"}], ids=["pgd", "audit"]
-)
+@pytest.mark.parametrize("options", [{"attack": "pgd", "steps": 5}, {"effort": "quick"}], ids=["pgd", "audit"])
 def test_a_training_model_is_attacked_in_eval_mode_and_left_unchanged(options, precision):
     model = small_cnn()
     model(IMAGES).sum().backward()
@@ -103,9 +101,7 @@ def test_a_gradient_free_search_takes_over_from_masked_gradients(mask):
     (model,), x, y = linear_problem()
     x, threat = (x * 255).round() / 255, Threat("8/255")
     result = advms.evaluate(Wrapped(model, before=MASKS[mask]), x, y, threat)
-    assert result.robust_accuracy == pytest.approx(
-        linear_robust(model, x, y, threat).double().mean(), abs=1 / 64
-    )
+    assert result.robust_accuracy == pytest.approx(linear_robust(model, x, y, threat).double().mean(), abs=1 / 64)
     assert result.gradients_masked and "masked" in result.warnings[0]
 
 
@@ -116,9 +112,7 @@ def test_misleading_gradients_are_caught():
     assert result.gradients_masked and "partly masked" in result.warnings[0]
 
 
-@pytest.mark.parametrize(
-    "after", [lambda z: z, lambda z: z[:, 0], torch.sigmoid], ids=["(N, 1)", "(N,)", "sigmoid"]
-)
+@pytest.mark.parametrize("after", [lambda z: z, lambda z: z[:, 0], torch.sigmoid], ids=["(N, 1)", "(N,)", "sigmoid"])
 def test_one_logit_means_two_classes(after):
     (model,), x, y = linear_problem(classes=2)
     single = linear(model.weight.data.diff(dim=0), model.bias.data.diff())

@@ -72,9 +72,7 @@ def test_the_demo_and_the_commands_that_it_suggests(tmp_path):
 
 def test_a_killed_command_resumes_to_the_same_weights(training, pool, tmp_path):
     words = list(map(str, (*training, "--out", tmp_path)))
-    with subprocess.Popen(
-        [sys.executable, "-m", "advms", *words], cwd=__file__.rpartition("test_cli")[0]
-    ) as process:
+    with subprocess.Popen([sys.executable, "-m", "advms", *words], cwd=__file__.rpartition("test_cli")[0]) as process:
         while process.poll() is None and not list(tmp_path.glob("checkpoint-0*")):
             time.sleep(0.01)
         process.kill()
@@ -85,9 +83,7 @@ def test_a_killed_command_resumes_to_the_same_weights(training, pool, tmp_path):
 
 def test_json_has_the_librarys_fields(evaluation, pool, sample):
     printed, test = report(*evaluation, "--limit", 8, "--effort", "quick"), sample.test.first(8)
-    result = advms.evaluate(
-        advms.load_pool(pool, model=small_cnn), test.x, test.y, advms.Threat(0.1), effort="quick"
-    )
+    result = advms.evaluate(advms.load_pool(pool, model=small_cnn), test.x, test.y, advms.Threat(0.1), effort="quick")
     assert printed | {"seconds": 0} == json.loads(json.dumps(result.to_dict())) | {"seconds": 0}
 
 

@@ -50,9 +50,7 @@ def test_two_data_sets_in_one_folder_are_not_guessed_between(splits, tmp_path):
 
 
 @pytest.mark.parametrize("packed", [True, False])
-@pytest.mark.parametrize(
-    "damage", [lambda content: content[:-20], lambda content: b"<html>" * 9, lambda content: b""]
-)
+@pytest.mark.parametrize("damage", [lambda content: content[:-20], lambda content: b"<html>" * 9, lambda content: b""])
 def test_a_damaged_idx_file_is_named(splits, tmp_path, packed, damage):
     (file,) = write_idx(tmp_path, splits, packed).glob("train-images*")
     file.write_bytes(damage(file.read_bytes()))
@@ -97,9 +95,7 @@ def encoded(image, kind="PNG", **options):
 
 
 def write_parquet(path, labels, names, column="img", images=None):
-    images = images or [
-        encoded(Image.fromarray(pixels.transpose(1, 2, 0))) for pixels in PIXELS[: len(labels)]
-    ]
+    images = images or [encoded(Image.fromarray(pixels.transpose(1, 2, 0))) for pixels in PIXELS[: len(labels)]]
     table = pyarrow.table({column: [{"bytes": image, "path": None} for image in images], "label": labels})
     features = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
     path.parent.mkdir(exist_ok=True)

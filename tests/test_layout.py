@@ -31,16 +31,12 @@ def test_imports_run_one_way():
 def modules_after(code):
     program = f"import sys\n{code}\nprint(*sys.modules)"
     return set(
-        subprocess.run(
-            [sys.executable, "-c", program], capture_output=True, text=True, check=True
-        ).stdout.split()
+        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     )
 
 
 def test_help_does_not_import_torch():
-    code = (
-        "from advms.cli import main\nfor name in main.commands: main([name, '--help'], standalone_mode=False)"
-    )
+    code = "from advms.cli import main\nfor name in main.commands: main([name, '--help'], standalone_mode=False)"
     assert not modules_after(code) & {"torch", "numpy"}
 
 

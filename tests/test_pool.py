@@ -26,9 +26,7 @@ def test_each_row_gets_its_own_members_output_and_gradient():
     x.requires_grad_()
     drawn = Pool(members, seed=1).draw(len(x))
     output = Pool(members, seed=1)(x)
-    assert torch.allclose(
-        output, torch.stack([members[m](row) for m, row in zip(drawn, x, strict=True)]), atol=1e-5
-    )
+    assert torch.allclose(output, torch.stack([members[m](row) for m, row in zip(drawn, x, strict=True)]), atol=1e-5)
     (gradient,) = torch.autograd.grad(output[:, 0].sum(), x)
     assert torch.allclose(gradient, torch.stack([members[m].weight[0] for m in drawn]))
 
@@ -59,10 +57,7 @@ def test_application_seeds_and_copies_do_not_fix_the_draws():
         return tuple(draws(pool).tolist())
 
     pool = telling_pool()
-    assert (
-        len({after_seeding(p) for p in (pool, pool, copy.deepcopy(pool), pickle.loads(pickle.dumps(pool)))})
-        == 4
-    )
+    assert len({after_seeding(p) for p in (pool, pool, copy.deepcopy(pool), pickle.loads(pickle.dumps(pool)))}) == 4
     assert after_seeding(telling_pool(seed=3)) == after_seeding(telling_pool(seed=3))
 
 

@@ -111,9 +111,7 @@ def test_a_bad_weight_file_is_named(folder, damage):
         weights = safetensors.torch.load(second.read_bytes())
         weights["0.bias"][0] = torch.nan if damage == "NaN" else torch.inf
         second.write_bytes(safetensors.torch.save(weights))
-        edit_config(
-            folder, lambda c: c["members"][1].update(sha256=hashlib.sha256(second.read_bytes()).hexdigest())
-        )
+        edit_config(folder, lambda c: c["members"][1].update(sha256=hashlib.sha256(second.read_bytes()).hexdigest()))
     else:
         second.write_bytes(first.read_bytes() if damage == "swapped" else second.read_bytes()[:-9])
     with pytest.raises(AdvmsError, match=second.name):

@@ -38,9 +38,7 @@ def test_bad_options_are_refused(options):
 
 
 @pytest.mark.parametrize("eight_bit", [False, True])
-@pytest.mark.parametrize(
-    ("norm", "eps"), [("linf", 0.3), ("linf", 2 / 255), ("l2", 0.05), ("l2", 2.0), ("l2", 0)]
-)
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.3), ("linf", 2 / 255), ("l2", 0.05), ("l2", 2.0), ("l2", 0)])
 def test_projection_always_lands_inside(norm, eps, eight_bit):
     centre = torch.randint(-100, 356, (200, 3, 5, 5)).clamp(0, 255) / 255
     region = Region.around(centre, Threat(eps, norm, eight_bit=eight_bit))

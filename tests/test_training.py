@@ -29,8 +29,7 @@ def two_members(train):
 def test_adversarial_training_earns_robustness(train, sample):
     test, options = sample.test.first(200), {"data": sample, "members": 1, "augment": "none"}
     plain, hardened = (
-        advms.evaluate(train(Threat(eps), **options), test.x, test.y, THREAT, "pgd", steps=20)
-        for eps in (0, 0.1)
+        advms.evaluate(train(Threat(eps), **options), test.x, test.y, THREAT, "pgd", steps=20) for eps in (0, 0.1)
     )
     assert plain.clean_accuracy > 0.75
     assert hardened.robust_accuracy > max(0.45, plain.robust_accuracy + 0.2)
@@ -52,9 +51,7 @@ def test_one_seed_gives_one_result_and_small_pools_are_prefixes(train, two_membe
 
 
 @pytest.mark.parametrize("good_writes", range(9))
-def test_a_run_stopped_at_any_write_resumes_to_the_same_weights(
-    train, two_members, good_writes, tmp_path, monkeypatch
-):
+def test_a_run_stopped_at_any_write_resumes_to_the_same_weights(train, two_members, good_writes, tmp_path, monkeypatch):
     writes, epochs, run_epoch = iter(range(good_writes)), [], job.Training._run_epoch
 
     def fsync(_):
@@ -120,9 +117,7 @@ def test_other_settings_never_touch_a_folder(train, sample, tmp_path):
             train(members=1, out=tmp_path, **options)
     assert same_weights(first, advms.load_pool(tmp_path, model=small_cnn))
     second = train(members=1, out=tmp_path, seed=1, overwrite=True)
-    assert same_weights(second, advms.load_pool(tmp_path, model=small_cnn)) and not same_weights(
-        first, second
-    )
+    assert same_weights(second, advms.load_pool(tmp_path, model=small_cnn)) and not same_weights(first, second)
 
 
 def test_the_best_epoch_is_kept_when_robustness_vanishes(train, monkeypatch):
@@ -154,9 +149,7 @@ def test_test_rows_are_never_read(train, sample):
 def test_flat_features_and_one_logit_train_in_l2():
     x = torch.randn(500, 4)
     y = x[:, 0] > 0
-    pool = advms.train(
-        (x, y), Threat(0.1, "l2", None), 1, model=lambda: nn.Linear(4, 1), epochs=5, learning_rate=0.1
-    )
+    pool = advms.train((x, y), Threat(0.1, "l2", None), 1, model=lambda: nn.Linear(4, 1), epochs=5, learning_rate=0.1)
     assert advms.evaluate(pool, x, y, Threat(0, bounds=None)).clean_accuracy > 0.95
 
 
@@ -188,9 +181,7 @@ def test_mistakes_are_caught_before_anything_is_written(train, options, message,
 def test_only_classes_that_look_alike_in_a_mirror_are_flipped(sample):
     images, labels = sample.train.stored, sample.train.y
     assert choose_augmentation(images, labels, epochs=4) == "none"  # The shoes all point one way.
-    assert (
-        choose_augmentation(torch.cat([images, images.flip(3)]), labels.repeat(2), epochs=20) == "flip-shift"
-    )
+    assert choose_augmentation(torch.cat([images, images.flip(3)]), labels.repeat(2), epochs=20) == "flip-shift"
 
 
 def test_shifts_move_each_image_by_at_most_two_pixels():
@@ -198,6 +189,4 @@ def test_shifts_move_each_image_by_at_most_two_pixels():
     images[:, :, 10, 20] = 1
     lit = augment(images, "shift", torch.Generator()).nonzero()
     assert len(lit) == 1500
-    assert {tuple(place) for place in lit[:, 2:].tolist()} == {
-        (i, j) for i in range(8, 13) for j in range(18, 23)
-    }
+    assert {tuple(place) for place in lit[:, 2:].tolist()} == {(i, j) for i in range(8, 13) for j in range(18, 23)}

@@ -29,9 +29,7 @@ def checked_inputs(values: Any, threat: Threat | None) -> Tensor:
     if x.numel() == 0:
         raise AdvmsError(f"There are no inputs: the batch has shape {tuple(x.shape)}.")
     if x.ndim < 2:
-        raise AdvmsError(
-            f"The inputs need a batch axis first, as in (N, features), not shape {tuple(x.shape)}."
-        )
+        raise AdvmsError(f"The inputs need a batch axis first, as in (N, features), not shape {tuple(x.shape)}.")
     x = x.float()
     least, most = float(x.min()), float(x.max())
     if not math.isfinite(least + most):
@@ -65,9 +63,7 @@ def checked_labels(values: Any, rows: int, classes: int | None = None, what: str
     if y.ndim != 1:
         raise AdvmsError(f"The {what} must be one class number per row, not of shape {tuple(y.shape)}.")
     if len(y) != rows:
-        raise AdvmsError(
-            f"There are {rows} inputs but {len(y)} {what}: row {min(rows, len(y))} has no partner."
-        )
+        raise AdvmsError(f"There are {rows} inputs but {len(y)} {what}: row {min(rows, len(y))} has no partner.")
     numbers = y.long()
     bad = (numbers.to(y.dtype) != y) | (numbers < 0)
     if classes is not None:

@@ -95,7 +95,8 @@ class Pool(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Each row's output from the member drawn for it."""
-        if torch.jit.is_tracing() or torch.compiler.is_exporting() or isinstance(x, torch.fx.Proxy):
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if tracing or torch.compiler.is_exporting() or isinstance(x, torch.fx.Proxy):
             raise AdvmsError(_CANNOT_CAPTURE)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._route)(x)
@@ -108,9 +109,7 @@ class Pool(nn.Module):
         order = drawn.argsort(stable=True).to(x.device)
         groups = order.split(drawn.bincount(minlength=len(self.members)).tolist())
         outputs = [
-            member(x.index_select(0, rows))
-            for member, rows in zip(self.members, groups, strict=True)
-            if len(rows)
+            member(x.index_select(0, rows)) for member, rows in zip(self.members, groups, strict=True) if len(rows)
         ]
         return torch.cat(outputs).index_select(0, order.argsort())
 

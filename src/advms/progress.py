@@ -18,7 +18,5 @@ def progress_bar(label: str, total: float, show: bool | None) -> Iterator[Advanc
 
     layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
     interval = 0.2 if terminal else 20
-    with tqdm(
-        desc=label, total=total, bar_format=layout, mininterval=interval, maxinterval=60, smoothing=0.02
-    ) as bar:
+    with tqdm(desc=label, total=total, bar_format=layout, mininterval=interval, maxinterval=60, smoothing=0.02) as bar:
         yield lambda amount: bar.update(min(amount, total - bar.n))

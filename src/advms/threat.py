@@ -68,18 +68,14 @@ def parse_radius(eps: float | str, what: str = "radius") -> float:
     except (TypeError, ValueError, ZeroDivisionError):
         radius = math.nan
     if not 0 <= radius < math.inf:
-        raise AdvmsError(
-            f"The {what} must be a finite number of at least 0, such as 0.3 or 8/255, not {eps!r}."
-        )
+        raise AdvmsError(f"The {what} must be a finite number of at least 0, such as 0.3 or 8/255, not {eps!r}.")
     return radius
 
 
 def format_radius(eps: float) -> str:
     levels = eps * 255
     is_short_decimal = Fraction(f"{eps:.12f}").denominator <= 1000
-    return (
-        f"{round(levels)}/255" if math.isclose(levels, round(levels)) and not is_short_decimal else f"{eps:g}"
-    )
+    return f"{round(levels)}/255" if math.isclose(levels, round(levels)) and not is_short_decimal else f"{eps:g}"
 
 
 def _parse_bounds(bounds: tuple[float, float] | None) -> tuple[float, float] | None:
@@ -90,7 +86,5 @@ def _parse_bounds(bounds: tuple[float, float] | None) -> tuple[float, float] | N
     except (TypeError, ValueError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
-        raise AdvmsError(
-            f"bounds must be two finite numbers (low, high) with low < high, or None, not {bounds!r}."
-        )
+        raise AdvmsError(f"bounds must be two finite numbers (low, high) with low < high, or None, not {bounds!r}.")
     return low, high

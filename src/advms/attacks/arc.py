@@ -18,9 +18,7 @@ def arc_search(source: Source, region: Region, labels: Tensor, steps: int, size:
     best = region.centre.clone()
     reading = source.read(best, gradient=False)
     fooled, rows = reading.fooled.clone(), (~reading.complete).nonzero()[:, 0]
-    order = [
-        n for n in source.weights[0].argsort(descending=True, stable=True).tolist() if source.weights[0, n]
-    ]
+    order = [n for n in source.weights[0].argsort(descending=True, stable=True).tolist() if source.weights[0, n]]
     for _ in range(steps):
         if not len(rows):
             break

@@ -66,12 +66,8 @@ class LogitReader:
         with observer or nullcontext():
             output = self.module(x)
         if not isinstance(output, Tensor) or output.ndim not in (1, 2) or len(output) != len(x):
-            found = (
-                f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            )
-            raise AdvmsError(
-                f"A model must return logits of shape ({len(x)}, classes) here, but returned {found}."
-            )
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise AdvmsError(f"A model must return logits of shape ({len(x)}, classes) here, but returned {found}.")
         if self.gives_probabilities and observer:
             # Probabilities round to 0 and 1, so the logits themselves are better where they can be had.
             logits = observer.before_squashing(output)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from advms.attacks import fastpath
 from advms.attacks.logits import LogitReader, exact_reader
-from advms.attacks.losses import Loss, aim_away, margin
+from advms.attacks.losses import Loss, aim_between, margin
 from advms.region import TINY
 
 _USUAL_SPREAD = 3.0
@@ -27,7 +27,9 @@ class Member:
         self._probe = probe
         self.exact, logits, self._seen = exact_reader(module, probe)
         self.classes = logits.shape[1]
-        self._probe_aim = aim_away(logits.argmax(1), self.classes)
+        # Two fixed classes: the runner-up itself can change with rounding, and its gradient with it.
+        first, second = logits.topk(2).indices.T
+        self._probe_aim = aim_between(second, first, self.classes)
         self._spread = float(logits.std(dim=1).mean())
         self._gain = 1.0
         if self._spread > _LARGEST_USUAL_SPREAD:
@@ -62,9 +64,7 @@ class Member:
     def logits(self, x: Tensor) -> Tensor:
         """Logits for searching."""
         self.queries += len(x) * self.draws
-        return torch.cat(
-            [self._mean(self.search, rows) for rows in x.split(self._batch_rows(self.search, len(x)))]
-        )
+        return torch.cat([self._mean(self.search, rows) for rows in x.split(self._batch_rows(self.search, len(x)))])
 
     def gradient(self, x: Tensor, loss: Loss, aim: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for searching, and the gradient of each row's loss."""
@@ -92,9 +92,7 @@ class Member:
     def _probe_with(self, reader: LogitReader) -> tuple[Tensor, Tensor]:
         return self._differentiate(reader, self._probe, margin, self._probe_aim)
 
-    def _differentiate(
-        self, reader: LogitReader, x: Tensor, loss: Loss, aim: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _differentiate(self, reader: LogitReader, x: Tensor, loss: Loss, aim: Tensor) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_(self._differentiable)
         with torch.set_grad_enabled(self._differentiable):
             logits = self._mean(reader, x)

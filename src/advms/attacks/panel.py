@@ -74,9 +74,7 @@ def borrow(
         checked_labels(y, len(x))
         expected = model.info.input_shape if isinstance(model, Pool) else None
         if expected and x.shape[1:] != expected:
-            raise AdvmsError(
-                f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}."
-            )
+            raise AdvmsError(f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}.")
         probe = probe_points(x.float(), threat, target)
         members = [Member(_placed(module, target), probe) for module in modules]
         if len(counts := {member.classes for member in members}) > 1:
@@ -136,8 +134,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def _placed(module: nn.Module, device: torch.device) -> nn.Module:
     # Autograd refuses weights that were made in inference mode, but not copies of them.
-    if device_of(module) in (None, device) and not any(
-        t.is_inference() for t in module.state_dict().values()
-    ):
+    if device_of(module) in (None, device) and not any(t.is_inference() for t in module.state_dict().values()):
         return module
     return copy.deepcopy(module).to(device)

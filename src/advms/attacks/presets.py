@@ -18,7 +18,8 @@ class Attack:
     Attributes:
         name: What results call it.
         loss: "cross-entropy", "margin", "probability" or "hinge".
-        rule: "fixed" steps, "annealed" steps that shrink to zero, Auto-PGD's "auto" steps, or the "square" or "arc" search.
+        rule: "fixed" steps, "annealed" steps that shrink to zero, Auto-PGD's "auto" steps,
+            or the "square" or "arc" search.
         steps: Steps per restart; for "square", queries.
         step_size: In the input's units, as a number or text such as "2/255". The default follows the radius.
         restarts: Runs from different random starts, of which each input keeps the worst.
@@ -50,9 +51,7 @@ class Attack:
         if self.step_size is not None:
             object.__setattr__(self, "step_size", parse_radius(self.step_size, "step size"))
         if self.rule not in ("fixed", "annealed") and self.knowledge in ("draw", "eot"):
-            raise AdvmsError(
-                f"{self.name} compares points exactly, so its knowledge must be exact or member."
-            )
+            raise AdvmsError(f"{self.name} compares points exactly, so its knowledge must be exact or member.")
 
     def step_length(self, eps: float, norm: str) -> float:
         if self.step_size is not None:

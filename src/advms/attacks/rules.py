@@ -35,9 +35,7 @@ class AnnealedSteps:
         self._region, self._steps, self._size = region, steps, size
 
     def step(self, number: int, x: Tensor, reading: Reading) -> Tensor:
-        return x.add(
-            self._region.direction(reading.gradient, x), alpha=annealed(self._size, number, self._steps)
-        )
+        return x.add(self._region.direction(reading.gradient, x), alpha=annealed(self._size, number, self._steps))
 
 
 class AutoSteps:

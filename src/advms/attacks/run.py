@@ -62,9 +62,7 @@ def attack(
         found = torch.empty_like(inputs)
         for rows in panel.chunks(inputs):
             region, generator = panel.region(inputs[rows], threat), generator_for(seed, "attack", rows.start)
-            found[rows] = run_attack(
-                plan, panel, region, labels[rows], None if aims is None else aims[rows], generator
-            )
+            found[rows] = run_attack(plan, panel, region, labels[rows], None if aims is None else aims[rows], generator)
         return found
 
 
@@ -75,9 +73,7 @@ def choose_targets(labels: Tensor, classes: int, targeted: bool, targets: Any, s
             given.expand(len(labels)) if given.numel() == 1 else given, len(labels), classes, "targets"
         )
     if targeted:
-        return (
-            labels + torch.randint(1, classes, labels.shape, generator=generator_for(seed, "targets"))
-        ) % classes
+        return (labels + torch.randint(1, classes, labels.shape, generator=generator_for(seed, "targets"))) % classes
     return None
 
 
@@ -93,21 +89,13 @@ def run_attack(
     if plan.rule == "arc" and targets is not None:
         raise AdvmsError("ARC has no targeted form.")
     labels = labels.to(panel.device)
-    goal = (
-        aim_away(labels, panel.classes)
-        if targets is None
-        else aim_at(targets.to(panel.device), panel.classes)
-    )
-    known = Source(
-        panel, loss_named(plan.loss, targets is not None), goal, _known_weights(plan, panel, len(labels))
-    )
+    goal = aim_away(labels, panel.classes) if targets is None else aim_at(targets.to(panel.device), panel.classes)
+    known = Source(panel, loss_named(plan.loss, targets is not None), goal, _known_weights(plan, panel, len(labels)))
     if region.threat.eps == 0:
         return region.centre
     source = known
     if plan.knowledge in ("draw", "eot"):
-        source = DrawingSource(
-            panel, known.loss, goal, plan.draws if plan.knowledge == "eot" else 1, generator
-        )
+        source = DrawingSource(panel, known.loss, goal, plan.draws if plan.knowledge == "eot" else 1, generator)
     if plan.restarts == 1:
         return _search(plan, source, region, labels, generator)
     worst = Record(region.centre)
@@ -122,26 +110,18 @@ def _known_weights(plan: Attack, panel: Panel, rows: int) -> Tensor:
     if plan.knowledge != "member":
         return panel.probs.expand(rows, count)
     if plan.member >= count:
-        raise AdvmsError(
-            f"There is no member {plan.member}: the pool's members are numbered 0 to {count - 1}."
-        )
+        raise AdvmsError(f"There is no member {plan.member}: the pool's members are numbered 0 to {count - 1}.")
     return torch.eye(count, device=panel.device)[plan.member].expand(rows, count)
 
 
-def _search(
-    plan: Attack, source: Source, region: Region, labels: Tensor, generator: torch.Generator
-) -> Tensor:
+def _search(plan: Attack, source: Source, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:
     size = plan.step_length(region.threat.eps, region.threat.norm)
     if plan.rule == "arc":
         return region.snap(arc_search(source, region, labels, plan.steps, size))
     if plan.rule == "square":
-        return region.snap(
-            square_search(source, region, Record(stripes(region, generator)), plan.steps, generator)
-        )
+        return region.snap(square_search(source, region, Record(stripes(region, generator)), plan.steps, generator))
     start = region.sample(generator) if plan.random_start else region.centre
     if plan.rule == "auto":
-        return region.snap(
-            climb(source, region, AutoSteps(region, plan.steps, size), start, plan.steps, Record(start))
-        )
+        return region.snap(climb(source, region, AutoSteps(region, plan.steps, size), start, plan.steps, Record(start)))
     rule = FixedSteps(region, size) if plan.rule == "fixed" else AnnealedSteps(region, plan.steps, size)
     return region.snap(climb(source, region, rule, start, plan.steps))

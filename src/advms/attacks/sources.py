@@ -50,9 +50,7 @@ class Source:
         steer: (N, M, 2, classes), the aim of each member's loss, if it is not the goal.
     """
 
-    def __init__(
-        self, panel: Panel, loss: Loss, goal: Tensor, weights: Tensor, steer: Tensor | None = None
-    ) -> None:
+    def __init__(self, panel: Panel, loss: Loss, goal: Tensor, weights: Tensor, steer: Tensor | None = None) -> None:
         self.panel, self.loss, self.goal, self.weights = panel, loss, goal, weights
         self.steer = goal[:, None].expand(-1, weights.shape[1], -1, -1) if steer is None else steer
         self._dense = bool(weights.all())
@@ -93,16 +91,12 @@ class Source:
 class DrawingSource(Source):
     """Expectation over fresh draws for each row. A member that is drawn twice runs once and counts twice."""
 
-    def __init__(
-        self, panel: Panel, loss: Loss, goal: Tensor, draws: int, generator: torch.Generator
-    ) -> None:
+    def __init__(self, panel: Panel, loss: Loss, goal: Tensor, draws: int, generator: torch.Generator) -> None:
         super().__init__(panel, loss, goal, panel.probs.new_zeros(len(goal), len(panel.members)))
         self._odds, self._draws, self._generator = panel.probs.cpu().expand_as(self.weights), draws, generator
 
     def read(self, x: Tensor, active: Tensor | None = None, gradient: bool = True) -> Reading:
         drawn = torch.multinomial(self._odds, self._draws, replacement=True, generator=self._generator)
-        counts = torch.zeros_like(self._odds).scatter_add_(
-            1, drawn, torch.ones_like(drawn, dtype=torch.float32)
-        )
+        counts = torch.zeros_like(self._odds).scatter_add_(1, drawn, torch.ones_like(drawn, dtype=torch.float32))
         self.weights, self._dense = (counts / self._draws).to(x.device), bool(counts.all())
         return super().read(x, active, gradient)

@@ -21,14 +21,8 @@ _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 def stripes(region: Region, generator: torch.Generator) -> Tensor:
     """The attack's own start: vertical stripes on the edge of the region."""
     rows, channels, height, width = _as_images(region.centre).shape
-    signs = (
-        _signs((rows, channels, 1, width), generator, region)
-        .expand(-1, -1, height, -1)
-        .reshape_as(region.centre)
-    )
-    return region.project(
-        region.centre + region.threat.eps * signs / per_row(row_norms(signs, region.order), signs)
-    )
+    signs = _signs((rows, channels, 1, width), generator, region).expand(-1, -1, height, -1).reshape_as(region.centre)
+    return region.project(region.centre + region.threat.eps * signs / per_row(row_norms(signs, region.order), signs))
 
 
 def square_search(

@@ -29,12 +29,8 @@ GATE_STATUS = 3
 @click.option("--effort", default="default", help="Of the audit: quick, default or thorough.")
 @click.option("--attack", default="audit", help="audit, fgsm, pgd, cw-pgd, apgd, square or arc.")
 @click.option("--knowledge", show_default="exact", help="Of a named attack: member, draw, eot or exact.")
-@click.option(
-    "--steps", type=int, show_default="100; square 5000; arc 20", help="Of a named attack, or of --paper."
-)
-@click.option(
-    "--step-size", show_default="follows the radius", help="Of a named attack, in the units of --eps."
-)
+@click.option("--steps", type=int, show_default="100; square 5000; arc 20", help="Of a named attack, or of --paper.")
+@click.option("--step-size", show_default="follows the radius", help="Of a named attack, in the units of --eps.")
 @click.option("--restarts", type=int, show_default="1", help="Of a named attack.")
 @click.option("--draws", type=int, show_default="10", help="Draws per step, with --knowledge eot.")
 @click.option("--member", type=int, show_default="0", help="The member attacked, with --knowledge member.")
@@ -97,15 +93,15 @@ def evaluate(
             require_png_shape(tuple(test.x.shape[1:]))
         if save:
             require_empty(save)
-        subject = loaded, test.x, test.y, threats[-1]
+        common |= {"model": loaded, "x": test.x, "y": test.y, "threat": threats[-1]}
         if len(threats) > 1:
-            curve = advms.robustness_curve(*subject, [threat.eps for threat in threats], **common, **options)
+            curve = advms.robustness_curve(radii=[threat.eps for threat in threats], **common, **options)
         else:
-            curve = [advms.evaluate(*subject, targeted=targeted, **common, **options)]
+            curve = [advms.evaluate(targeted=targeted, **common, **options)]
         result = curve[-1]
         if save:
             advms.save_evidence(result, save, png=png)
-        beside = advms.paper_attacks(*subject, **paper_steps, **common) if paper else []
+        beside = advms.paper_attacks(**paper_steps, **common) if paper else []
 
     record, sections = result.to_dict(), [advms.summary(result)]
     for name, results, layout in (("curve", curve, curve_table), ("paper_attacks", beside, paper_table)):
@@ -114,9 +110,7 @@ def evaluate(
             sections.append(layout(results))
     shared.report(as_json, record, "\n\n".join(sections))
     if minimum is not None and result.robust_accuracy < minimum - 1e-12:
-        click.echo(
-            f"Robust accuracy is {result.robust_accuracy:.2%}, below the required {minimum:.2%}.", err=True
-        )
+        click.echo(f"Robust accuracy is {result.robust_accuracy:.2%}, below the required {minimum:.2%}.", err=True)
         raise SystemExit(GATE_STATUS)
 
 
@@ -128,7 +122,5 @@ def _threats(pool: "Pool", radii: tuple[str, ...], norm: str | None, eight_bit: 
         threats = {replace(base, eps=eps) for listed in radii for eps in listed.split(",")}  # type: ignore[arg-type]
         return sorted(threats, key=lambda threat: threat.eps)
     if not trained.eps or base.norm != trained.norm:
-        raise AdvmsError(
-            f"Give the radius with --eps: the pool has no {base.norm} training radius to use instead."
-        )
+        raise AdvmsError(f"Give the radius with --eps: the pool has no {base.norm} training radius to use instead.")
     return [replace(base, eps=trained.eps)]

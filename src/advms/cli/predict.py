@@ -20,7 +20,5 @@ def predict(pool: Path, files: tuple[Path, ...], model: str | None, device: str,
     with shared.working():
         predictions = advms.predict(advms.load_pool(pool, model=model, device=device), files)
     batches = {each.file for each in predictions if each.row}
-    rows = [
-        (f"{each.file}[{each.row}]" if each.file in batches else each.file, each.name) for each in predictions
-    ]
+    rows = [(f"{each.file}[{each.row}]" if each.file in batches else each.file, each.name) for each in predictions]
     shared.report(as_json, {"predictions": [asdict(each) for each in predictions]}, table(rows, "<<"))

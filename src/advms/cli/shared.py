@@ -4,10 +4,13 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
-from typing import Any
+from typing import Any, TypeVar
 
 import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _find_models_here(context: click.Context, option: click.Parameter, model: str | None) -> str | None:
@@ -17,7 +20,7 @@ def _find_models_here(context: click.Context, option: click.Parameter, model: st
     return model
 
 
-def model_option(help: str, default: str | None = None) -> Any:
+def model_option(help: str, default: str | None = None) -> Callable[[Command], Command]:
     return click.option("--model", default=default, callback=_find_models_here, help=help)
 
 

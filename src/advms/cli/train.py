@@ -14,15 +14,11 @@ from advms.cli import shared
 @click.option("--norm", default="linf", help="linf or l2.")
 @click.option("--members", default=3, help="How many members the pool has.")
 @shared.model_option("A built-in name, or package.module:function.", "paper-cnn")
-@click.option(
-    "--epochs", type=int, show_default="about 250,000 rows' worth, 4 to 40", help="Passes over the data."
-)
+@click.option("--epochs", type=int, show_default="about 250,000 rows' worth, 4 to 40", help="Passes over the data.")
 @click.option("--steps", type=int, show_default="5", help="PGD steps per batch.")
 @click.option("--batch-size", type=int, show_default="64", help="Rows per weight update.")
 @click.option("--learning-rate", type=float, show_default="0.002", help="Adam's peak learning rate.")
-@click.option(
-    "--ramp", type=float, show_default="0.33", help="The share of training over which the radius grows."
-)
+@click.option("--ramp", type=float, show_default="0.33", help="The share of training over which the radius grows.")
 @click.option("--augment", default="auto", help="auto, none, flip, shift or flip-shift.")
 @click.option("--seed", default=0, help="Decides the weights.")
 @click.option("--overwrite", is_flag=True, help="Discard the pool in the folder and start again.")
@@ -36,9 +32,7 @@ def train(data: str, eps: str, norm: str, out: Path, as_json: bool, quiet: bool,
 
     threat = advms.Threat(eps, norm)
     with shared.working():
-        pool = advms.train(
-            advms.load_data(data), threat, out=out, progress=not quiet, **shared.given(options)
-        )
+        pool = advms.train(advms.load_data(data), threat, out=out, progress=not quiet, **shared.given(options))
 
     own_model = ["--model", options["model"]] if ":" in options["model"] else []
     lines = [

@@ -26,9 +26,7 @@ def augment(images: Tensor, augmentation: str, generator: torch.Generator) -> Te
     if "shift" in augmentation:
         height, width = images.shape[2:]
         reach = max(1, min(height, width) // 14)
-        windows = (
-            functional.pad(images, [reach] * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
-        )
+        windows = functional.pad(images, [reach] * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
         top, left = torch.randint(2 * reach + 1, (2, len(images)), generator=generator)
         images = windows[torch.arange(len(images)), :, top, left]
     return images

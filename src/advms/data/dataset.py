@@ -59,9 +59,7 @@ class Data:
         class_names: The default is the class numbers as text.
     """
 
-    def __init__(
-        self, train: Split, test: Split | None = None, class_names: Sequence[str] | None = None
-    ) -> None:
+    def __init__(self, train: Split, test: Split | None = None, class_names: Sequence[str] | None = None) -> None:
         if len(train) == 0:
             raise AdvmsError("The training split has no rows.")
         self.train = train
@@ -84,9 +82,7 @@ class Data:
             raise AdvmsError(f"The data has classes that the pool was not trained on: {unknown}.")
         if tuple(class_names) == self.class_names:
             return self.test
-        return Split(
-            self.test.stored, torch.tensor([numbers.get(name, -1) for name in self.class_names])[self.test.y]
-        )
+        return Split(self.test.stored, torch.tensor([numbers.get(name, -1) for name in self.class_names])[self.test.y])
 
 
 def _are_numbers(class_names: Sequence[str]) -> bool:

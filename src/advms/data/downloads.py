@@ -33,9 +33,7 @@ SOURCES = {
             "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
         },
     ),
-    "cifar10": Source(
-        "https://www.cs.toronto.edu/~kriz/", {ARCHIVE_NAME: "c58f30108f718f92721af3b95e74349a"}
-    ),
+    "cifar10": Source("https://www.cs.toronto.edu/~kriz/", {ARCHIVE_NAME: "c58f30108f718f92721af3b95e74349a"}),
 }
 
 
@@ -46,9 +44,7 @@ def fetch(name: str) -> Path:
     source, folder = SOURCES[name], cache_folder() / "data" / name
     for file, md5 in source.md5.items():
         try:
-            pooch.retrieve(
-                source.url + file, f"md5:{md5}", file, folder, downloader=pooch.HTTPDownloader(timeout=30)
-            )
+            pooch.retrieve(source.url + file, f"md5:{md5}", file, folder, downloader=pooch.HTTPDownloader(timeout=30))
         except (OSError, ValueError) as error:
             cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
             raise AdvmsError(

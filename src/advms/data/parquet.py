@@ -83,9 +83,7 @@ def _images(shards: list[Path], rows: int) -> NDArray[np.uint8]:
     images[:1] = first
     for row, (name, pixels) in enumerate(decoded, start=1):
         if pixels.shape[1:] != first.shape[1:]:
-            raise AdvmsError(
-                f"The image in {name} has size {pixels.shape[1:]}, unlike the first {first.shape[1:]}."
-            )
+            raise AdvmsError(f"The image in {name} has size {pixels.shape[1:]}, unlike the first {first.shape[1:]}.")
         if len(pixels) > images.shape[1]:
             images = images.repeat(len(pixels), axis=1)  # The earlier images were grey ones of a colour set.
         images[row] = pixels

@@ -43,9 +43,7 @@ class Alone:
     def press(self) -> int:
         """Long attacks on the nearest pairs. Return the finds of the last round."""
         hunt, effort = self._hunt, self._effort
-        return until_dry(
-            hunt, effort, lambda number: play_round(hunt, effort, number, self._trials, self._open)
-        )
+        return until_dry(hunt, effort, lambda number: play_round(hunt, effort, number, self._trials, self._open))
 
     def search_blind(self, masked: bool) -> int:
         """Square, for longer and on more pairs while it finds what gradients missed. Return its finds."""
@@ -53,9 +51,7 @@ class Alone:
         before = int(self._open(trials).sum())
         lead = torch.inf if masked else self._lead_of_square(effort.queries // 25)
         if lead > _CLEAR_LEAD:
-            in_waves(
-                trials, self._open, partial(self._square, queries=effort.queries // 25), masked, effort.reach
-            )
+            in_waves(trials, self._open, partial(self._square, queries=effort.queries // 25), masked, effort.reach)
         if lead > _CLOSE_BEHIND:
             for queries in (effort.queries // 5, effort.queries):
                 finds = self._ledger.finds

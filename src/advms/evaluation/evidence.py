@@ -26,16 +26,12 @@ class Examples:
 
     @classmethod
     def without_witnesses(cls, adversarial: Tensor) -> "Examples":
-        return cls(
-            adversarial, adversarial[:0], torch.empty(0, 2, dtype=torch.long, device=adversarial.device)
-        )
+        return cls(adversarial, adversarial[:0], torch.empty(0, 2, dtype=torch.long, device=adversarial.device))
 
     def of_rows(self, rows: slice) -> "Examples":
         kept = (self.witness_pairs[:, 0] >= rows.start) & (self.witness_pairs[:, 0] < rows.stop)
         pairs = self.witness_pairs[kept]
-        return Examples(
-            self.adversarial[rows], self.witnesses[kept], pairs - pairs.new_tensor([rows.start, 0])
-        )
+        return Examples(self.adversarial[rows], self.witnesses[kept], pairs - pairs.new_tensor([rows.start, 0]))
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -41,9 +41,7 @@ class Evaluation:
     targeted: bool = False
     targets: Any = None
 
-    def run(
-        self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None = None
-    ) -> Result:
+    def run(self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None = None) -> Result:
         """`earlier` holds examples from a smaller radius, to start from."""
         started, audited = time.perf_counter(), isinstance(self.plan, Effort)
         steps = self.plan.steps if isinstance(self.plan, Attack) else self.plan.long_steps
@@ -65,9 +63,7 @@ class Evaluation:
             def parts(advance: Advance) -> Iterator[tuple[slice, Evidence]]:
                 for rows in panel.chunks(inputs):
                     region = panel.region(inputs[rows], self.threat)
-                    part = _Part(
-                        rows, region, labels[rows], None if targets is None else targets[rows], advance
-                    )
+                    part = _Part(rows, region, labels[rows], None if targets is None else targets[rows], advance)
                     start = earlier and earlier.of_rows(rows)
                     named_by = [region.centre, part.labels, *([] if part.targets is None else [part.targets])]
                     named_by += [start.adversarial, start.witnesses] if start else []

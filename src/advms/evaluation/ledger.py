@@ -22,9 +22,7 @@ class Ledger:
         finds: How many examples have fooled more members at once, or a member for the first time.
     """
 
-    def __init__(
-        self, scorer: Scorer, region: Region, labels: Tensor, earlier: Examples | None = None
-    ) -> None:
+    def __init__(self, scorer: Scorer, region: Region, labels: Tensor, earlier: Examples | None = None) -> None:
         self.scorer, self.region, self.labels = scorer, region, labels.to(region.centre.device)
         self.best = region.centre.clone()
         self.right = share_voting(scorer.votes(region, self.best), self.labels)

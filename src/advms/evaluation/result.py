@@ -87,9 +87,7 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Every field but the tensors, ready for JSON."""
         values = {item.name: getattr(self, item.name) for item in fields(self)}
-        plain = {
-            name: value for name, value in values.items() if name not in ("labels", "targets", "evidence")
-        }
+        plain = {name: value for name, value in values.items() if name not in ("labels", "targets", "evidence")}
         return plain | {"threat": self.threat.to_dict()}
 
 
@@ -130,9 +128,7 @@ def figures(
     if audited:
         rows, members = evidence.witness_pairs.unbind(1)
         alone = table.clone()
-        alone[rows, members] = share_voting(evidence.witness_votes, labels[rows]).minimum(
-            table[rows, members]
-        )
+        alone[rows, members] = share_voting(evidence.witness_votes, labels[rows]).minimum(table[rows, members])
         never_fooled = (alone[:, weights > 0] == 1).all(1).double()
         found["member_robust_accuracy"] = tuple(alone.double().mean(0).tolist())
         found["floor"], found["floor_interval"] = mean_and_interval(expected(alone))

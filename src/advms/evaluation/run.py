@@ -56,9 +56,7 @@ def evaluate(
     """
     plan = _plan(attack, effort, options, targeted or targets is not None)
     journal = Journal(resume, model)
-    result = Evaluation(plan, threat, seed, device, precision, progress, targeted, targets).run(
-        model, x, y, journal
-    )
+    result = Evaluation(plan, threat, seed, device, precision, progress, targeted, targets).run(model, x, y, journal)
     journal.clear()
     return result
 
@@ -93,9 +91,7 @@ def robustness_curve(
     journal, results = Journal(resume, model), list[Result]()
     for each in threats:
         earlier = results[-1].evidence if results else None
-        results.append(
-            Evaluation(plan, each, seed, device, precision, progress).run(model, x, y, journal, earlier)
-        )
+        results.append(Evaluation(plan, each, seed, device, precision, progress).run(model, x, y, journal, earlier))
     journal.clear()
     return results
 
@@ -121,9 +117,7 @@ def _plan(attack: str | Attack, effort: str, options: dict[str, Any], targeted: 
         require_choice("attack", attack, ["audit", *PRESETS])
     if attack != "audit":
         if effort != "default":
-            raise AdvmsError(
-                "effort belongs to the audit. Give a named attack more steps or restarts instead."
-            )
+            raise AdvmsError("effort belongs to the audit. Give a named attack more steps or restarts instead.")
         return resolve_attack(attack, options)
     if unused := [*options, *["targeted"] * targeted]:
         raise AdvmsError(f"The audit takes no {', '.join(unused)}. Name an attack, such as pgd, to set that.")

@@ -28,9 +28,7 @@ class Tally:
         return self.missed_by_gradients >= max(3, pairs / 100)
 
 
-def caveats(
-    tally: Tally, pairs: int, masked: list[int], random: tuple[int, ...], audited: bool
-) -> tuple[str, ...]:
+def caveats(tally: Tally, pairs: int, masked: list[int], random: tuple[int, ...], audited: bool) -> tuple[str, ...]:
     notes = []
     if masked:
         action = "A gradient-free search took over" if audited else "The audit adds a gradient-free search"

@@ -35,9 +35,7 @@ class Scorer:
     def votes(self, region: Region, x: Tensor) -> Tensor:
         """The class that each member answers, as (N, M, draws)."""
         _require_inside(region, x)
-        return torch.stack(
-            [self._member_votes(number, x) for number in range(len(self.panel.members))], dim=1
-        )
+        return torch.stack([self._member_votes(number, x) for number in range(len(self.panel.members))], dim=1)
 
     def own_votes(self, region: Region, x: Tensor, members: Tensor) -> Tensor:
         """The class that one named member answers for each row, as (N, draws)."""

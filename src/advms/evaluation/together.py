@@ -67,9 +67,7 @@ class Together:
             rows, members = (self._foolable & ~fooled & changed[:, None]).nonzero().unbind(1)
             sets = (fooled[rows] & (self._probs > 0)).scatter(1, members[:, None], True)
             self._nominate(
-                self._hunt.ascend(
-                    Trials.starting(rows, sets, self._ledger.best[rows]), self._effort.short_steps
-                )
+                self._hunt.ascend(Trials.starting(rows, sets, self._ledger.best[rows]), self._effort.short_steps)
             )
 
     def _guess(self) -> None:
@@ -109,6 +107,4 @@ class Together:
         return self._ledger.foolable & (self._probs > 0)
 
     def _open(self, trials: Trials) -> Tensor:
-        return (
-            trials.sets.float() @ self._probs > self._ledger.fooled[trials.rows].float() @ self._probs + TIE
-        )
+        return trials.sets.float() @ self._probs > self._ledger.fooled[trials.rows].float() @ self._probs + TIE

@@ -95,12 +95,8 @@ class Hunt:
 
         def search(rows: slice, part: Trials, region: Region, goal: Tensor, record: Record) -> None:
             labels = self.ledger.labels[part.rows]
-            steer = torch.stack(
-                [aim_between(each, labels, self.panel.classes) for each in classes[rows].T], dim=1
-            )
-            source = (JointSource if part.joint else Source)(
-                self.panel, log_odds, goal, part.sets.float(), steer
-            )
+            steer = torch.stack([aim_between(each, labels, self.panel.classes) for each in classes[rows].T], dim=1)
+            source = (JointSource if part.joint else Source)(self.panel, log_odds, goal, part.sets.float(), steer)
             rule: Rule
             if part.joint:
                 rule = BalancedSteps(region, part.sets, steps, size)
@@ -122,9 +118,7 @@ class Hunt:
         return self._run(trials, search)
 
     def _run(self, trials: Trials, search: Callable[[slice, Trials, Region, Tensor, Record], None]) -> Trials:
-        outcome = replace(
-            trials, x=trials.x.clone(), margins=trials.margins.clone(), burdens=trials.burdens.clone()
-        )
+        outcome = replace(trials, x=trials.x.clone(), margins=trials.margins.clone(), burdens=trials.burdens.clone())
         for rows in self.panel.chunks(trials.x):
             part = outcome[rows]
 

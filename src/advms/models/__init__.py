@@ -34,18 +34,14 @@ def build_model(model: ModelSpec, input_shape: Sequence[int] = (), classes: int 
     except TypeError as error:
         raise AdvmsError(f"The model function must work without arguments: {error}") from error
     if not isinstance(module, nn.Module):
-        raise AdvmsError(
-            "model must be a name, or a function that returns a fresh torch.nn.Module on each call."
-        )
+        raise AdvmsError("model must be a name, or a function that returns a fresh torch.nn.Module on each call.")
     return module
 
 
 def require_separate(modules: list[nn.Module]) -> None:
     weights = [id(weight) for module in modules for weight in module.parameters()]
     if len(set(weights)) < len(weights):
-        raise AdvmsError(
-            "The model function must return a fresh module on each call, but two calls share weights."
-        )
+        raise AdvmsError("The model function must return a fresh module on each call, but two calls share weights.")
 
 
 def describe_model(module: nn.Module) -> dict[str, object] | None:

@@ -45,9 +45,7 @@ def curve_table(results: Sequence[Result]) -> str:
 
 
 def paper_table(results: Sequence[Result]) -> str:
-    rows = [
-        (r.attack, _percent(r.targeted_success_rate), _span(r.targeted_success_interval)) for r in results
-    ]
+    rows = [(r.attack, _percent(r.targeted_success_rate), _span(r.targeted_success_interval)) for r in results]
     note = "Success means answering one chosen wrong class, so it is not 100% minus accuracy."
     return table([("The paper's attacks", "Targeted success", "95% interval"), *rows], "<>>") + "\n" + note
 
@@ -58,18 +56,14 @@ def training_table(pool: Pool) -> str:
         epoch, checks = history["best_epoch"], history["checks"]
         clean, robust = (_percent(checks[epoch - 1][name]) for name in ("clean_accuracy", "robust_accuracy"))
         rows.append((str(number), f"{epoch} of {len(checks)}", clean, robust))
-    return table(
-        [("Member", "Epoch kept", "Held-out clean", f"Held-out PGD-{CHECK_ATTACK.steps}"), *rows], "<>>>"
-    )
+    return table([("Member", "Epoch kept", "Held-out clean", f"Held-out PGD-{CHECK_ATTACK.steps}"), *rows], "<>>>")
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join(
-            f"{cell:{align}{width}}" for cell, align, width in zip(row, alignments, widths, strict=True)
-        ).rstrip()
+        "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, alignments, widths, strict=True)).rstrip()
         for row in cells
     )
 
@@ -118,9 +112,7 @@ def _figures(r: Result) -> str:
             ),
         ]
     rows = [
-        (name, _percent(value), _span(span), meaning)
-        for name, value, span, meaning in figures
-        if value is not None
+        (name, _percent(value), _span(span), meaning) for name, value, span, meaning in figures if value is not None
     ]
     return table([("", "", "95% interval", ""), *rows], "<>><")
 
@@ -140,8 +132,7 @@ def _classes(result: Result) -> str:
         classes = sorted(classes, key=lambda entry: entry["robust_accuracy"])[:_MOST_CLASSES]
         heading = f"The {_MOST_CLASSES} weakest classes"
     rows = [
-        (c["name"], str(c["inputs"]), _percent(c["clean_accuracy"]), _percent(c["robust_accuracy"]))
-        for c in classes
+        (c["name"], str(c["inputs"]), _percent(c["clean_accuracy"]), _percent(c["robust_accuracy"])) for c in classes
     ]
     return table([(heading, "Inputs", "Clean", "Robust"), *rows], "<>>>")
 

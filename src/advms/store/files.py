@@ -55,9 +55,7 @@ def require_empty(path: PathLike) -> Path:
 
 def encode_tensors(tensors: Mapping[str, Tensor], notes: Any = None) -> bytes:
     # safetensors rejects channels-last and tied tensors, and orders several metadata keys at random.
-    plain = {
-        name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
-    }
+    plain = {name: t.detach().cpu().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
     return safetensors.torch.save(plain, None if notes is None else {"advms": json.dumps(notes)})
 
 

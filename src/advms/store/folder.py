@@ -41,9 +41,7 @@ def save_pool(pool: nn.Module, path: PathLike, *, overwrite: bool = False) -> No
         require_sound(module, f"Member {number}")
     with locked(path) as folder:
         if (folder / CONFIG_NAME).exists() and not overwrite:
-            raise AdvmsError(
-                f"{folder} already holds a {CONFIG_NAME}. Choose another folder, or ask to overwrite."
-            )
+            raise AdvmsError(f"{folder} already holds a {CONFIG_NAME}. Choose another folder, or ask to overwrite.")
         entries = [write_member(folder, n, module, histories[n]) for n, module in enumerate(modules)]
         unequal = tuple(probs) if len(set(probs)) > 1 else None
         config = PoolConfig(
@@ -90,9 +88,7 @@ def locked(path: PathLike) -> Iterator[Path]:
     try:
         lock.acquire()
     except filelock.Timeout as error:
-        raise AdvmsError(
-            f"Another run is writing to {folder}. Wait for it, or choose another folder."
-        ) from error
+        raise AdvmsError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from error
     try:
         yield folder
     finally:
@@ -123,9 +119,7 @@ def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn
     try:
         content = path.read_bytes()
         if hashlib.sha256(content).hexdigest() != entry.sha256:
-            raise AdvmsError(
-                f"{path} is damaged or is another file: its SHA-256 is not the one in {CONFIG_NAME}."
-            )
+            raise AdvmsError(f"{path} is damaged or is another file: its SHA-256 is not the one in {CONFIG_NAME}.")
         weights = safetensors.torch.load(content)
     except (OSError, safetensors.SafetensorError) as error:
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error

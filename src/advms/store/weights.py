@@ -32,9 +32,7 @@ def load_checkpoint(module: Module, path: PathLike) -> Module:
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise AdvmsError(
-            f"{path} holds more than weights, or is damaged. Save the model's state_dict()."
-        ) from error
+        raise AdvmsError(f"{path} holds more than weights, or is damaged. Save the model's state_dict().") from error
     except Exception as error:  # A damaged file can raise anything.
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
     if isinstance(content, dict):
@@ -42,16 +40,14 @@ def load_checkpoint(module: Module, path: PathLike) -> Module:
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise AdvmsError(f"{path} holds no state dict, at its top or under {', '.join(_NESTINGS)}.")
     names = {_WRAPPERS.sub("", name): name for name in module.state_dict()}
-    return fill(module, {names.get(_WRAPPERS.sub("", name), name): t for name, t in content.items()}, path)
+    return fill(module, {names.get(_WRAPPERS.sub("", name), str(name)): t for name, t in content.items()}, path)
 
 
 def fill(module: Module, weights: dict[str, Tensor], path: Path, keep_dtypes: bool = False) -> Module:
     try:
         module.load_state_dict(weights, assign=keep_dtypes)
     except RuntimeError as error:
-        raise AdvmsError(
-            f"The weights in {path} do not fit the model. {' '.join(str(error).split())}"
-        ) from error
+        raise AdvmsError(f"The weights in {path} do not fit the model. {' '.join(str(error).split())}") from error
     require_sound(module, str(path))
     return module.eval()
 

@@ -19,9 +19,7 @@ class Checkpoint:
     def save(self, path: Path, learner: Learner) -> None:
         groups = {"best": self.best_weights, "weights": learner.module.state_dict()}
         groups |= {str(number): state for number, state in learner.optimizer.state_dict()["state"].items()}
-        tensors = {
-            f"{group}/{name}": tensor for group, part in groups.items() for name, tensor in part.items()
-        }
+        tensors = {f"{group}/{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
         notes = {"checks": [asdict(check) for check in self.checks], "best_epoch": self.best_epoch}
         write_atomically(path, encode_tensors(tensors, notes))
 

@@ -58,9 +58,7 @@ class Training:
             probe = probe_points(self._batch(self._rows[0])[0], self.threat, self.device)
             return Learner(module, probe, len(self.data.class_names), self.precision)
 
-    def train_member(
-        self, number: int, path: Path | None, advance: Advance
-    ) -> tuple[nn.Module, dict[str, Any]]:
+    def train_member(self, number: int, path: Path | None, advance: Advance) -> tuple[nn.Module, dict[str, Any]]:
         """The member's best weights and its history. With `path`, work is saved there after each epoch."""
         seed, learner = self.member_seed(number), self.learner_for(self.fresh_module(number))
         state = Checkpoint.restore(path, learner) if path and path.exists() else Checkpoint()
@@ -71,9 +69,7 @@ class Training:
             with plain_torch(derive_seed(seed, "dropout", epoch), self.device):
                 self._run_epoch(learner, epoch, generator_for(seed, "epoch", epoch), advance)
                 if not all(weight.isfinite().all() for weight in learner.module.parameters()):
-                    raise AdvmsError(
-                        f"Member {number} diverged in epoch {epoch + 1}. Use a lower learning rate."
-                    )
+                    raise AdvmsError(f"Member {number} diverged in epoch {epoch + 1}. Use a lower learning rate.")
                 check = run_check(learner, *held_out, self.threat)
             # The bar to clear is the best check so far, so small losses cannot add up.
             if all(check.replaces(earlier, len(self._rows[0])) for earlier in state.checks):
@@ -122,9 +118,7 @@ class Training:
 
     def _schedule(self, epoch: int) -> list[float]:
         """How far through the training each batch of the epoch lies."""
-        return [
-            (epoch + (batch + 0.5) / self._batches) / self.recipe.epochs for batch in range(self._batches)
-        ]
+        return [(epoch + (batch + 0.5) / self._batches) / self.recipe.epochs for batch in range(self._batches)]
 
     def _batch_work(self, done: float) -> float:
         return _UPDATE_COST + (self.recipe.attack(done).steps if self.threat.eps else 0)

@@ -22,9 +22,7 @@ class Learner:
         self.module = module.to(probe.device, torch.float32).eval()
         self._member = Member(self.module, probe)
         if self._member.classes < classes:
-            raise AdvmsError(
-                f"The model has {self._member.classes} outputs, but the data has {classes} classes."
-            )
+            raise AdvmsError(f"The model has {self._member.classes} outputs, but the data has {classes} classes.")
         self._member.speed_up(precision)
         self._search = self._member.search
         self._read = replace(self._member.exact, layout=self._search.layout)
@@ -40,9 +38,7 @@ class Learner:
         self._state = [*self.module.parameters(), *self.module.buffers()]
         self._search_state = [*self._search.module.parameters(), *self._search.module.buffers()]
 
-    def attack(
-        self, plan: Attack, x: Tensor, y: Tensor, threat: Threat, generator: torch.Generator
-    ) -> Tensor:
+    def attack(self, plan: Attack, x: Tensor, y: Tensor, threat: Threat, generator: torch.Generator) -> Tensor:
         """Adversarial examples against the current weights, in eval mode."""
         if self._search.module is self.module:
             self.module.eval()

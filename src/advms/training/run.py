@@ -88,9 +88,7 @@ def train(
         finished = config.members[:members]
         modules = [read_member(folder, entry, model) for entry in finished] if folder else []
         histories = [entry.history or {} for entry in finished]
-        with progress_bar(
-            "Training", (members - len(modules)) * training.work_per_member, progress
-        ) as advance:
+        with progress_bar("Training", (members - len(modules)) * training.work_per_member, progress) as advance:
             for number in range(len(modules), members):
                 checkpoint = folder and _checkpoint_path(folder, config, number)
                 module, history = training.train_member(number, checkpoint, advance)
@@ -111,9 +109,7 @@ def _checked_data(data: Data | tuple[Any, Any], threat: Threat) -> Data:
     if isinstance(data, tuple) and len(data) == 2:
         data = Data(Split(*data))
     if not isinstance(data, Data):
-        raise AdvmsError(
-            f"data must come from advms.load_data, or be a pair (x, y), not {type(data).__name__}."
-        )
+        raise AdvmsError(f"data must come from advms.load_data, or be a pair (x, y), not {type(data).__name__}.")
     if len(data.train.y.unique()) < 2:
         raise AdvmsError("The training rows all have one class, so there is nothing to learn.")
     stored = data.train.stored
