@@ -47,13 +47,7 @@ def foolbox_pgd(model, x, y, eps, size, steps):
 
 
 def art_pgd(model, x, y, eps, size, steps):
-    options = {
-        "eps_step": eps / 4,
-        "max_iter": steps,
-        "num_random_init": 1,
-        "batch_size": size,
-        "verbose": False,
-    }
+    options = {"eps_step": eps / 4, "max_iter": steps, "num_random_init": 1, "batch_size": size, "verbose": False}
     attack = ProjectedGradientDescent(art_classifier(model, x), eps=eps, **options)
     return torch.from_numpy(attack.generate(x.numpy(), y.numpy()))
 
@@ -80,14 +74,7 @@ def pgd(members, data, threat, runs):
         work = partial(peer, model, test.x, test.y, threat.eps)
         size = best_size(partial(work, steps=2))
         contenders[f"{name}, batches of {size}"] = partial(work, size, STEPS)
-    show(
-        f"PGD-{STEPS}, one module",
-        alternate(contenders, runs),
-        STEPS * len(test),
-        "gradients",
-        [model],
-        test.y,
-    )
+    show(f"PGD-{STEPS}, one module", alternate(contenders, runs), STEPS * len(test), "gradients", [model], test.y)
 
 
 def eot(members, data, threat, runs):

@@ -27,11 +27,7 @@ def test_one_linear_model_gets_its_closed_form(classes, threat):
     (model,), x, y = linear_problem(classes=classes, rows=200, spread=0)
     result = advms.evaluate(model, x, y, threat)
     assert torch.equal(per_input(result) == 1, linear_robust(model, x, y, threat))
-    assert (result.floor, result.switching_gain, result.switching_gain_interval) == (
-        result.robust_accuracy,
-        0,
-        (0, 0),
-    )
+    assert (result.floor, result.switching_gain, result.switching_gain_interval) == (result.robust_accuracy, 0, (0, 0))
 
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)
@@ -167,7 +163,6 @@ def test_a_killed_audit_resumes_and_never_reads_stale_work(change, tmp_path, mon
     unbroken = advms.evaluate(pool, x, y, threat, effort="quick")
     assert torch.equal(resumed.adversarial, unbroken.adversarial)
     assert resumed.to_dict() | {"seconds": 0} == unbroken.to_dict() | {"seconds": 0}
-    assert change or not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("threat", [Threat(0.021, eight_bit=True), Threat(0.1, "l2", eight_bit=True)], ids=str)

@@ -97,12 +97,7 @@ def test_one_input_and_a_last_batch_of_one(rows):
     (model,), x, y = linear_problem(rows=rows)
     result = advms.evaluate(model, x, y, THREAT)
     assert torch.equal(result.predictions[:, 0] == y, linear_robust(model, x, y, THREAT))
-    assert advms.attack(small_cnn(), torch.rand(rows, 1, 28, 28), y, THREAT, steps=1).shape == (
-        rows,
-        1,
-        28,
-        28,
-    )
+    assert advms.attack(small_cnn(), torch.rand(rows, 1, 28, 28), y, THREAT, steps=1).shape == (rows, 1, 28, 28)
 
 
 def test_inputs_that_are_wrong_already_cost_no_gradients():

@@ -11,6 +11,7 @@ from torch import nn
 import advms
 from advms import AdvmsError, Pool, Threat
 from advms.attacks.panel import borrow
+from advms.attacks.rewrites import rewrite
 
 THREAT = Threat(0.03)
 IMAGES, LABELS = torch.rand(16, 1, 28, 28), torch.arange(16) % 10
@@ -112,18 +113,39 @@ def test_misleading_gradients_are_caught():
     assert result.gradients_masked and "partly masked" in result.warnings[0]
 
 
-@pytest.mark.parametrize("after", [lambda z: z, lambda z: z[:, 0], torch.sigmoid], ids=["(N, 1)", "(N,)", "sigmoid"])
-def test_one_logit_means_two_classes(after):
+ONE_OUTPUT = {
+    "(N, 1)": lambda logit: logit,
+    "(N,)": torch.squeeze,
+    "sigmoid": torch.sigmoid,
+    "clamped sigmoid": lambda logit: logit.sigmoid().clamp(1e-6, 1 - 1e-6),
+    "softmax column": lambda logit: torch.cat([0 * logit, logit], dim=1).softmax(1)[:, 1],
+}
+
+
+@pytest.mark.parametrize("form", ONE_OUTPUT)
+def test_one_output_means_two_classes(form):
     (model,), x, y = linear_problem(classes=2)
-    single = linear(model.weight.data.diff(dim=0), model.bias.data.diff())
-    assert advms.evaluate(Wrapped(single, after=after), x, y, THREAT).robust_accuracy == truth(model, x, y)
+    single = Wrapped(linear(model.weight.data.diff(dim=0), model.bias.data.diff()), after=ONE_OUTPUT[form])
+    result = advms.evaluate(single, x, y, THREAT)
+    assert (result.robust_accuracy, result.warnings) == (truth(model, x, y), ())
+    assert advms.evaluate(single, x[:1], y[:1], THREAT).robust_accuracy == truth(model, x[:1], y[:1])
+    assert all(len(Pool([single] * 9)(x[:2])) == 2 for _ in range(9))
+
+
+def test_an_output_that_may_be_a_probability_is_pointed_out():
+    hidden = Wrapped(nn.Linear(20, 1), after=lambda logit: 1 / (1 + (-logit).exp()))
+    assert "probability" in advms.evaluate(hidden, *linear_problem(classes=2)[1:], THREAT, "fgsm").warnings[0]
+
+
+@pytest.mark.parametrize("attack", ["apgd", "square", "arc"])
+def test_rounded_logits_never_decide_a_success(attack):
+    (model,), x, y = linear_problem(classes=2, rows=256)
+    result = advms.evaluate(model, x, y, THREAT, attack, steps=300, precision="bfloat16")
+    assert result.robust_accuracy == truth(model, x, y)
 
 
 def searcher(model, precision):
-    with borrow(model, IMAGES, LABELS, THREAT, steps=100, seed=0, device="cpu", precision=precision) as (
-        panel,
-        *_,
-    ):
+    with borrow(model, IMAGES, LABELS, THREAT, steps=100, seed=0, device="cpu", precision=precision) as (panel, *_):
         return panel.members[0].search.dtype, panel.members[0].search.layout
 
 
@@ -138,12 +160,15 @@ def test_the_fast_path_is_used_only_where_it_gives_the_same_answers():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["uncopyable", "scripted", "in place", "inference mode"])
+@pytest.mark.parametrize("kind", ["uncopyable", "odd state", "scripted", "in place", "inference mode"])
 def test_awkward_modules_work(kind):
     (model,), x, y = linear_problem()
     awkward = Wrapped(model, before=lambda x: x.mul_(2).div_(2))
     if kind == "uncopyable":
         awkward.lock = threading.Lock()
+    elif kind == "odd state":
+        awkward.register_buffer("mean", torch.zeros(1).expand(3))
+        awkward.register_state_dict_post_hook(lambda module, state, *_: state.update(note="text"))
     elif kind == "scripted":
         awkward = torch.jit.script(model)
     elif kind == "inference mode":
@@ -172,6 +197,7 @@ def test_models_of_other_precisions_get_float32_examples(dtype):
         (Wrapped(nn.Linear(20, 3), after=lambda z: (z, z)), "returned a tuple"),
         (Wrapped(nn.Linear(20, 3), after=lambda z: z * torch.nan), "returns NaN"),
         (Pool([nn.Linear(20, 3), nn.Linear(20, 4)]), "disagree on the number of classes"),
+        (nn.BatchNorm2d(3), "cannot take inputs"),
         (len, "torch.nn.Module"),
     ],
 )
@@ -179,3 +205,17 @@ def test_unusable_models_are_explained(model, message):
     _, x, y = linear_problem()
     with pytest.raises(AdvmsError, match=message):
         advms.evaluate(model, x, y, THREAT)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 2, "padding": 1}, {"dilation": 2, "padding": (0, 2), "bias": False}]
+)
+def test_rewritten_layers_give_the_same_logits_and_gradients(options):
+    model = nn.Sequential(nn.Conv2d(3, 5, 3, **options), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(5, 2, 1), nn.ReLU())
+    rewritten, x = copy.deepcopy(model), torch.rand(4, 3, 12, 15, requires_grad=True)
+    rewrite(rewritten)
+    assert [type(layer) for layer in rewritten[:2]] != [type(layer) for layer in model[:2]]
+    assert torch.allclose(rewritten(x), model(x))
+    assert torch.allclose(
+        *(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (model, rewritten)), atol=1e-6
+    )

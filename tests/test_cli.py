@@ -33,20 +33,7 @@ def data(sample, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def training(data):
-    return (
-        "train",
-        "--data",
-        data,
-        "--eps",
-        "0.1",
-        "--members",
-        2,
-        "--epochs",
-        3,
-        "--learning-rate",
-        0.02,
-        *OWN,
-    )
+    return ("train", "--data", data, "--eps", "0.1", "--members", 2, "--epochs", 3, "--learning-rate", 0.02, *OWN)
 
 
 @pytest.fixture(scope="module")
@@ -163,3 +150,12 @@ def test_mistakes_end_with_one_message(evaluation, training, pool, data, tmp_pat
     ]:
         result = run(*words, status=1)
         assert message in result.stderr and len(result.stderr.splitlines()) == 1 and not result.stdout
+
+
+def test_an_evaluation_leaves_nothing_in_the_cache_and_does_not_need_it(evaluation, tmp_path, monkeypatch):
+    expected = report(*evaluation, "--attack", "fgsm")["robust_accuracy"]
+    assert not list((tmp_path / "cache/unfinished").iterdir())
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ADVMS_CACHE", str(tmp_path / "file"))
+    result = run(*evaluation, "--attack", "fgsm", "--json")
+    assert json.loads(result.stdout)["robust_accuracy"] == expected and "could not resume" in result.stderr

@@ -139,10 +139,7 @@ def test_a_bad_config_is_explained_and_never_names_code(folder, change, message)
     [
         lambda weights: weights,
         lambda weights: {f"module._orig_mod.{name}": tensor for name, tensor in weights.items()},
-        lambda weights: {
-            "epoch": 3,
-            "state_dict": {f"module.{name}": tensor for name, tensor in weights.items()},
-        },
+        lambda weights: {"epoch": 3, "state_dict": {f"module.{name}": tensor for name, tensor in weights.items()}},
     ],
 )
 def test_checkpoints_load_strictly_whatever_their_prefixes(wrap, tmp_path):
@@ -162,3 +159,15 @@ def test_checkpoints_run_no_code(tmp_path):
     with pytest.raises(AdvmsError, match=r"net\.pt"):
         advms.load_checkpoint(small_cnn(), tmp_path / "net.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_edited_wrapped_and_mixed_members_come_back_as_they_were(tmp_path):
+    def edited():
+        model = advms.build_model("paper-cnn", (1, 28, 28), 10)
+        model[1] = nn.Tanh()
+        return model
+
+    pool, x = Pool([edited(), nn.DataParallel(small_cnn())]).eval(), torch.rand(2, 1, 28, 28)
+    advms.save_pool(pool, tmp_path)
+    loaded = advms.load_pool(tmp_path, model=[edited, small_cnn])
+    assert all(torch.equal(a(x), b(x)) for a, b in zip(pool.members, loaded.members, strict=True))

@@ -66,3 +66,11 @@ def test_large_features_stay_within_a_small_radius():
 def test_l2_projection_spends_the_radius_on_features_that_can_move():
     region = Region.around(torch.tensor([[0.0, 0.5]]), Threat(0.1, "l2"))
     assert torch.allclose(region.project(torch.tensor([[-5.0, 0.7]])), torch.tensor([[0.0, 0.6]]))
+
+
+@pytest.mark.parametrize("eps", [3, 10])
+def test_l2_projection_of_large_images_is_accurate(eps):
+    centre = torch.rand(8, 3, 224, 224) * torch.arange(8)[:, None, None, None] / 7
+    region = Region.around(centre, Threat(eps, "l2"))
+    x = region.project(centre + torch.randn_like(centre).sign())
+    assert region.contains(x).all() and distance(x, centre, "l2").max() <= eps * (1 + 1e-5)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from parts import same_weights, small_cnn
+from parts import Wrapped, same_weights, small_cnn
 from torch import nn
 
 import advms
@@ -133,12 +133,13 @@ def test_the_best_epoch_is_kept_when_robustness_vanishes(train, monkeypatch):
     assert torch.equal(pool.members[0][0].weight, weights[1])
 
 
-def test_a_collapsed_member_is_announced(train):
+@pytest.mark.parametrize("rows", [30, 600])
+def test_a_collapsed_member_is_announced(train, sample, rows):
     def dead():
-        return nn.Sequential(nn.Flatten(), nn.Threshold(2, 0), nn.Linear(784, 10))
+        return Wrapped(small_cnn(), after=lambda logits: logits.tanh() + 10 * torch.eye(10)[0])
 
     with pytest.warns(AdvmsWarning, match="Member 0 collapsed"):
-        train(members=1, model=dead)
+        train(members=1, model=dead, data=Data(sample.train.first(rows)))
 
 
 def test_test_rows_are_never_read(train, sample):
@@ -169,6 +170,7 @@ ONLY = small_cnn()
         ({"model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 3))}, "3 outputs, but the data has 10"),
         ({"data": (torch.randn(50, 1, 28, 28), torch.arange(50) % 2)}, "bounds are"),
         ({"data": (torch.rand(50, 1, 28, 28), torch.zeros(50))}, "one class"),
+        ({"model": lambda: Wrapped(small_cnn(), before=torch.detach)}, "no gradient"),
         ({"threat": 0.1}, "must be a Threat"),
     ],
 )

@@ -109,12 +109,19 @@ class Pool(nn.Module):
         order = drawn.argsort(stable=True).to(x.device)
         groups = order.split(drawn.bincount(minlength=len(self.members)).tolist())
         outputs = [
-            member(x.index_select(0, rows)) for member, rows in zip(self.members, groups, strict=True) if len(rows)
+            with_batch_axis(member(x.index_select(0, rows)), len(rows))
+            for member, rows in zip(self.members, groups, strict=True)
+            if len(rows)
         ]
         return torch.cat(outputs).index_select(0, order.argsort())
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise AdvmsError(_CANNOT_CAPTURE)
+
+
+def with_batch_axis(output: Any, rows: int) -> Any:
+    """A model that ends in `.squeeze()` drops the batch axis when it is given one row."""
+    return output[None] if rows == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,) else output
 
 
 def members_and_probs(model: nn.Module) -> tuple[list[nn.Module], list[float]]:

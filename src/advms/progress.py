@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 Advance = Callable[[float], object]
 
@@ -11,7 +12,10 @@ Advance = Callable[[float], object]
 def progress_bar(label: str, total: float, show: bool | None) -> Iterator[Advance]:
     """Yield a function that reports work done. With `show=None` the bar appears on a terminal only."""
     terminal = sys.stderr is not None and sys.stderr.isatty()
-    if not (terminal if show is None else show) or total <= 0:
+    if show is None:
+        # The core also runs where only torch, NumPy and safetensors are installed.
+        show = terminal and find_spec("tqdm") is not None
+    if not show or total <= 0:
         yield lambda amount: None
         return
     from tqdm.auto import tqdm

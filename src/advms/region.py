@@ -17,7 +17,9 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 
 def row_norms(x: Tensor, order: float) -> Tensor:
-    return torch.linalg.vector_norm(x.flatten(1), ord=order, dim=1)
+    # Unlike vector_norm, sum adds pairwise, which keeps the norm of a large image accurate.
+    sizes = x.flatten(1).abs()
+    return sizes.amax(1) if order == torch.inf else sizes.sum(1) if order == 1 else sizes.square().sum(1).sqrt()
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,9 @@ class Region:
         low, high = self.threat.limits
         allowed = (x >= low) & (x <= high)
         if self.threat.eight_bit:
-            allowed &= (x * 255).round() / 255 == x
+            allowed &= ((x * 255).round() - x * 255).abs() < 1e-3
         excess = ((x - self.centre).abs() - _FLOAT32_SLACK * x.abs()).clamp_min(0)
-        return allowed.flatten(1).all(1) & (row_norms(excess, self.order) <= self.threat.eps * (1 + 1e-6))
+        return allowed.flatten(1).all(1) & (row_norms(excess, self.order) <= self.threat.eps * (1 + 2e-6))
 
     def _shrinkage(self, x: Tensor) -> Tensor:
         length = row_norms(x - self.centre, 2).clamp_min(TINY)

@@ -27,11 +27,7 @@ class Threat:
     eight_bit: bool
 
     def __init__(
-        self,
-        eps: float | str,
-        norm: str = "linf",
-        bounds: tuple[float, float] | None = (0, 1),
-        eight_bit: bool = False,
+        self, eps: float | str, norm: str = "linf", bounds: tuple[float, float] | None = (0, 1), eight_bit: bool = False
     ) -> None:
         object.__setattr__(self, "eps", parse_radius(eps))
         object.__setattr__(self, "norm", str(norm).lower())

@@ -23,7 +23,7 @@ def arc_search(source: Source, region: Region, labels: Tensor, steps: int, size:
         if not len(rows):
             break
         x, local, step = best[rows], region[rows], torch.zeros_like(best[rows])
-        judge = Source(source.panel, source.loss, source.goal[rows], source.weights[rows])
+        judge = source.of_rows(rows)
         finished = torch.zeros_like(rows, dtype=torch.bool)
         for number in order:
             normal, distance = _nearest_boundary(source.panel.members[number], x, labels[rows], local)

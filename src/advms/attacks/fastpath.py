@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advms.attacks.logits import LogitReader, Observer
+from advms.attacks.rewrites import rewrite
 from advms.devices import has_native_bfloat16
 from advms.region import TINY, per_row, row_norms
 
@@ -48,9 +49,7 @@ def converted(exact: LogitReader, dtype: torch.dtype, layout: torch.memory_forma
     # With the converted weights in its memo, deepcopy copies only the structure.
     memo = {id(p): nn.Parameter(convert(p), requires_grad=False) for p in exact.module.parameters()}
     module = copy.deepcopy(exact.module, memo).to(dtype).eval()
-    for part in module.modules():
-        if type(part) is nn.Sequential:
-            _cheapen_activations(part)
+    rewrite(module)
     return replace(exact, module=module, dtype=dtype, layout=layout)
 
 
@@ -62,12 +61,9 @@ def agrees(fast: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor]) -> bool:
     return bool(error <= 0.03 * exact[0].std(dim=1).mean() and (similarity > 0.8 or not exact[1].any()))
 
 
-def _cheapen_activations(layers: nn.Sequential) -> None:
-    """Run a ReLU after the max-pooling that follows it, and in place. The function stays the same."""
-    for at in range(1, len(layers)):
-        if type(layers[at]) is not nn.ReLU:
-            continue
-        if at + 1 < len(layers) and type(layers[at + 1]) is nn.MaxPool2d:
-            layers[at], layers[at + 1] = layers[at + 1], layers[at]
-        elif type(layers[at - 1]) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.BatchNorm2d):
-            layers[at] = nn.ReLU(inplace=True)
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's activations back to the system, only to fault them in again.
+
+    It keeps as much as twice the largest block that was ever freed, up to 32 MiB (mallopt(3)).
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from advms.errors import AdvmsError
+from advms.pool import with_batch_axis
 from advms.region import TINY
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
@@ -64,14 +65,14 @@ class LogitReader:
         # A copy, because some models change their input in place.
         x = x.to(self.dtype, memory_format=self.layout, copy=True)
         with observer or nullcontext():
-            output = self.module(x)
+            output = with_batch_axis(self.module(x), len(x))
         if not isinstance(output, Tensor) or output.ndim not in (1, 2) or len(output) != len(x):
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise AdvmsError(f"A model must return logits of shape ({len(x)}, classes) here, but returned {found}.")
         if self.gives_probabilities and observer:
             # Probabilities round to 0 and 1, so the logits themselves are better where they can be had.
             logits = observer.before_squashing(output)
-            output = output.float().clamp_min(TINY).log() if logits is None else logits
+            output = _log_of(output.float().reshape(len(x), -1)) if logits is None else logits
         output = output.float().reshape(len(x), -1)
         return torch.cat([torch.zeros_like(output), output], dim=1) if output.shape[1] == 1 else output
 
@@ -82,8 +83,12 @@ def exact_reader(module: nn.Module, x: Tensor) -> tuple[LogitReader, Tensor, Obs
     reader, seen = LogitReader(module, _stored_dtype(module)), Observer(len(x))
     try:
         logits = reader(x, seen)
-    except (RuntimeError, IndexError) as error:
-        raise AdvmsError(f"The model cannot take inputs of shape {tuple(x.shape[1:])}: {error}") from error
+    except (AdvmsError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Layers refuse a shape with all kinds of errors.
+        raise AdvmsError(
+            f"The model cannot take inputs of shape {tuple(x.shape[1:])} on {x.device}: {error}"
+        ) from error
     if _gives_probabilities(logits, seen):
         reader = replace(reader, gives_probabilities=True)
         logits = reader(x)
@@ -95,10 +100,18 @@ def exact_reader(module: nn.Module, x: Tensor) -> tuple[LogitReader, Tensor, Obs
 def _gives_probabilities(logits: Tensor, observer: Observer) -> bool:
     """Whether what a plain `LogitReader` returned under this observer is really probabilities."""
     if observer.squashed is not None:
-        squashed = observer.squashed[1].detach().float().flatten()
-        if torch.equal(squashed, logits.flatten()) or torch.equal(squashed, logits[:, 1]):
+        squashed = observer.squashed[1].detach().float()
+        # One probability may be a sigmoid or the last column of a softmax, perhaps clamped a little.
+        last = squashed.reshape(len(logits), -1)[:, -1] if squashed.numel() % len(logits) == 0 else None
+        if last is not None and torch.allclose(last, logits[:, -1], atol=1e-4) and logits.min() >= 0:
             return True
     return bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-2).all() and logits[:, 0].any())
+
+
+def _log_of(probabilities: Tensor) -> Tensor:
+    if probabilities.shape[1] == 1:
+        probabilities = torch.cat([1 - probabilities, probabilities], dim=1)
+    return probabilities.clamp_min(TINY).log()
 
 
 def _stored_dtype(module: nn.Module) -> torch.dtype:

@@ -36,10 +36,7 @@ class Record:
             finished = finished[self._confirm(finished, x[finished])]
         better[finished], self.active[finished] = True, False
         self.x = x.where(per_row(better, x), self.x)
-        self.value, self.fooled = (
-            reading.value.where(better, self.value),
-            reading.fooled.where(better, self.fooled),
-        )
+        self.value, self.fooled = (reading.value.where(better, self.value), reading.fooled.where(better, self.fooled))
         self.margins = reading.margins.where(better[:, None], self.margins)
 
 

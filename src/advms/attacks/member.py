@@ -19,6 +19,7 @@ class Member:
 
     Attributes:
         masked: The module's own gradients were zero, NaN or absent on most of the probe.
+        may_be_probability: Its one output, which is read as a logit, stayed between 0 and 1.
         draws: How many passes each search query averages; more than one for a random module.
         gradients, queries: The rows run so far, with and without a backward pass.
     """
@@ -27,6 +28,7 @@ class Member:
         self._probe = probe
         self.exact, logits, self._seen = exact_reader(module, probe)
         self.classes = logits.shape[1]
+        self.may_be_probability = not logits[:, 0].any() and bool(logits.min() >= 0 and logits.max() <= 1)
         # Two fixed classes: the runner-up itself can change with rounding, and its gradient with it.
         first, second = logits.topk(2).indices.T
         self._probe_aim = aim_between(second, first, self.classes)
@@ -39,12 +41,18 @@ class Member:
         self.search = self.exact
         self.gradients = self.queries = 0
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether searches get a gradient on most of the probe, if only by passing through rounding."""
+        return bool(self._expected[1].flatten(1).any(1).float().mean() > 0.5)
+
     def ignore_logit_scale(self) -> None:
         """Search on logits of a standard size, so that scaling a model's output changes nothing."""
         self._gain = _USUAL_SPREAD / self._spread if self._spread > TINY else 1.0
 
     def speed_up(self, precision: str) -> None:
         """Search on the fastest copy that gives the same answers on the probe, if there is one."""
+        fastpath.keep_freed_memory()
         for dtype, layout in fastpath.candidates(self.exact, self._seen, self._probe.device, precision):
             try:
                 reader = fastpath.converted(self.exact, dtype, layout)
@@ -62,9 +70,10 @@ class Member:
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
-        """Logits for searching."""
+        """Logits for comparing points. Rounding would hide small gains, so they keep the module's precision."""
         self.queries += len(x) * self.draws
-        return torch.cat([self._mean(self.search, rows) for rows in x.split(self._batch_rows(self.search, len(x)))])
+        reader = self.search if self.search.dtype == self.exact.dtype else self.exact
+        return torch.cat([self._mean(reader, rows) for rows in x.split(self._batch_rows(reader, len(x)))])
 
     def gradient(self, x: Tensor, loss: Loss, aim: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for searching, and the gradient of each row's loss."""
@@ -80,10 +89,12 @@ class Member:
     def _find_gradients(self) -> bool:
         try:
             self._expected = self._probe_with(self.exact)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError:  # The forward pass worked, so it is the backward pass that is missing.
             self._differentiable = False
             self._expected = self._probe_with(self.exact)
-        masked = bool(self._expected[1].flatten(1).any(1).float().mean() <= 0.5)
+        masked = not self.has_gradients
         if masked and self._differentiable:
             self.exact = replace(self.exact, through_rounding=True)
             self._expected = self._probe_with(self.exact)

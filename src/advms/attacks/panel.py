@@ -128,12 +128,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             part.training = flag
         for part, name, buffer, values in buffers:
             # Through .data, which leaves a graph that the caller has built on this buffer valid.
-            buffer.data.copy_(values)
+            if not torch.equal(buffer, values):
+                buffer.data.copy_(values)
             setattr(part, name, buffer)
 
 
 def _placed(module: nn.Module, device: torch.device) -> nn.Module:
     # Autograd refuses weights that were made in inference mode, but not copies of them.
-    if device_of(module) in (None, device) and not any(t.is_inference() for t in module.state_dict().values()):
+    tensors = (*module.parameters(), *module.buffers())
+    if device_of(module) in (None, device) and not any(t.is_inference() for t in tensors):
         return module
     return copy.deepcopy(module).to(device)

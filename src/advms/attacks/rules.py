@@ -54,10 +54,7 @@ class AutoSteps:
     def step(self, number: int, x: Tensor, reading: Reading) -> Tensor:
         gradient = reading.gradient
         improved = per_row(reading.value > self._best_value, x)
-        self._best, self._best_gradient = (
-            x.where(improved, self._best),
-            gradient.where(improved, self._best_gradient),
-        )
+        self._best, self._best_gradient = (x.where(improved, self._best), gradient.where(improved, self._best_gradient))
         self._best_value = reading.value.maximum(self._best_value)
         self._rises += (reading.value > self._last_value) * (number > 0)
         self._last_value = reading.value

@@ -78,12 +78,7 @@ def choose_targets(labels: Tensor, classes: int, targeted: bool, targets: Any, s
 
 
 def run_attack(
-    plan: Attack,
-    panel: Panel,
-    region: Region,
-    labels: Tensor,
-    targets: Tensor | None,
-    generator: torch.Generator,
+    plan: Attack, panel: Panel, region: Region, labels: Tensor, targets: Tensor | None, generator: torch.Generator
 ) -> Tensor:
     """The attack's examples for one batch of checked rows."""
     if plan.rule == "arc" and targets is not None:
@@ -97,10 +92,10 @@ def run_attack(
     if plan.knowledge in ("draw", "eot"):
         source = DrawingSource(panel, known.loss, goal, plan.draws if plan.knowledge == "eot" else 1, generator)
     if plan.restarts == 1:
-        return _search(plan, source, region, labels, generator)
+        return region.snap(_search(plan, source, region, labels, generator))
     worst = Record(region.centre)
     for _ in range(plan.restarts):
-        found = _search(plan, source, region, labels, generator)
+        found = region.snap(_search(plan, source, region, labels, generator))
         worst.see(found, known.read(found, worst.active, gradient=False))
     return worst.x
 
@@ -117,11 +112,15 @@ def _known_weights(plan: Attack, panel: Panel, rows: int) -> Tensor:
 def _search(plan: Attack, source: Source, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:
     size = plan.step_length(region.threat.eps, region.threat.norm)
     if plan.rule == "arc":
-        return region.snap(arc_search(source, region, labels, plan.steps, size))
+        return arc_search(source, region, labels, plan.steps, size)
+
+    def confirm(rows: Tensor, x: Tensor) -> Tensor:
+        return source.of_rows(rows).read(region[rows].snap(x), gradient=False).complete
+
     if plan.rule == "square":
-        return region.snap(square_search(source, region, Record(stripes(region, generator)), plan.steps, generator))
+        return square_search(source, region, Record(stripes(region, generator), confirm), plan.steps, generator)
     start = region.sample(generator) if plan.random_start else region.centre
     if plan.rule == "auto":
-        return region.snap(climb(source, region, AutoSteps(region, plan.steps, size), start, plan.steps, Record(start)))
+        return climb(source, region, AutoSteps(region, plan.steps, size), start, plan.steps, Record(start, confirm))
     rule = FixedSteps(region, size) if plan.rule == "fixed" else AnnealedSteps(region, plan.steps, size)
-    return region.snap(climb(source, region, rule, start, plan.steps))
+    return climb(source, region, rule, start, plan.steps)

@@ -64,6 +64,9 @@ class Source:
                 reading.gradient[rows] += gradients.mul_(per_row(weight, x))
         return reading
 
+    def of_rows(self, rows: Tensor) -> "Source":
+        return Source(self.panel, self.loss, self.goal[rows], self.weights[rows], self.steer[rows])
+
     def _blank(self, x: Tensor) -> Reading:
         margins = torch.full_like(self.weights, -torch.inf)
         return Reading(torch.zeros_like(x), x.new_zeros(len(x)), margins, self.weights)

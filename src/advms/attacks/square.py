@@ -25,13 +25,7 @@ def stripes(region: Region, generator: torch.Generator) -> Tensor:
     return region.project(region.centre + region.threat.eps * signs / per_row(row_norms(signs, region.order), signs))
 
 
-def square_search(
-    source: Source,
-    region: Region,
-    record: Record,
-    queries: int,
-    generator: torch.Generator,
-) -> Tensor:
+def square_search(source: Source, region: Region, record: Record, queries: int, generator: torch.Generator) -> Tensor:
     """Improve on `record.x` one window at a time."""
     propose = _flip_window if region.threat.norm == "linf" else _move_between_windows
     record.see(record.x, source.read(record.x, gradient=False))

@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,12 @@ GATE_STATUS = 3
 @click.option("--effort", default="default", help="Of the audit: quick, default or thorough.")
 @click.option("--attack", default="audit", help="audit, fgsm, pgd, cw-pgd, apgd, square or arc.")
 @click.option("--knowledge", show_default="exact", help="Of a named attack: member, draw, eot or exact.")
-@click.option("--steps", type=int, show_default="100; square 5000; arc 20", help="Of a named attack, or of --paper.")
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    show_default="100; square 5000; arc 20",
+    help="Of a named attack, or of --paper.",
+)
 @click.option("--step-size", show_default="follows the radius", help="Of a named attack, in the units of --eps.")
 @click.option("--restarts", type=int, show_default="1", help="Of a named attack.")
 @click.option("--draws", type=int, show_default="10", help="Draws per step, with --knowledge eot.")
@@ -70,15 +76,16 @@ def evaluate(
     from advms.report.evidence import require_png_shape
     from advms.report.summary import curve_table, paper_table
     from advms.store.cache import cache_folder
-    from advms.store.files import require_empty
+    from advms.store.files import digest, require_empty
 
     if minimum is not None and not 0 <= minimum <= 1:
         raise AdvmsError(f"--min-robust-accuracy is a share from 0 to 1, such as 0.85, not {minimum:g}.")
     if png and not save:
         raise AdvmsError("--png needs --save DIR.")
+    unfinished = cache_folder() / "unfinished" / digest([], sorted(click.get_current_context().params.items()))[:16]
     options = shared.given(options)
     common = {name: options.pop(name) for name in ("seed", "device", "precision")}
-    common |= {"resume": cache_folder() / "unfinished", "progress": not quiet}
+    common |= {"resume": unfinished, "progress": not quiet}
     paper_steps = shared.given({"steps": options.get("steps")})
     if paper and options["attack"] == "audit":
         options.pop("steps", None)
@@ -99,9 +106,10 @@ def evaluate(
         else:
             curve = [advms.evaluate(targeted=targeted, **common, **options)]
         result = curve[-1]
+        beside = advms.paper_attacks(**paper_steps, **common) if paper else []
         if save:
             advms.save_evidence(result, save, png=png)
-        beside = advms.paper_attacks(**paper_steps, **common) if paper else []
+    shutil.rmtree(unfinished, ignore_errors=True)
 
     record, sections = result.to_dict(), [advms.summary(result)]
     for name, results, layout in (("curve", curve, curve_table), ("paper_attacks", beside, paper_table)):

@@ -24,13 +24,7 @@ def decode_image(source: Path | bytes, name: str, shape: tuple[int, ...] | None 
             image = _opaque_eight_bit(opened)
             channels = shape[0] if shape else 1 if Image.getmodebase(image.mode) == "L" else 3
             image = image.convert(_MODES[channels])
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        Image.DecompressionBombError,
-        Image.DecompressionBombWarning,
-    ) as error:
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise AdvmsError(f"Cannot read {name} as an image: {error}") from error
     if shape and image.size != (shape[2], shape[1]):
         image = image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)

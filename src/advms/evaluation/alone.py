@@ -25,7 +25,9 @@ class Alone:
         members, rows = (~self._ledger.foolable).T.nonzero().unbind(1)
         sets = torch.eye(len(hunt.panel.members), dtype=torch.bool, device=rows.device)[members]
         self._trials = Trials.starting(rows, sets, self._ledger.region.centre[rows])
-        self._clean = hunt.logits(self._trials).amax(1)
+        inputs = torch.arange(len(self._ledger.best), device=rows.device)
+        everyone = Trials.starting(inputs, ~self._ledger.foolable, self._ledger.region.centre)
+        self._clean = hunt.logits(everyone)[rows, members]
         self._trials.margins[:] = self._clean.amax(1)
 
     def screen(self) -> None:

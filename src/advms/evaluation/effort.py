@@ -34,28 +34,10 @@ EFFORTS = {
     effort.name: effort
     for effort in (
         Effort(
-            "quick",
-            5,
-            40,
-            rivals=2,
-            breadth=0.1,
-            reach=1.0,
-            least_rounds=1,
-            most_rounds=3,
-            guesses=0,
-            queries=1000,
+            "quick", 5, 40, rivals=2, breadth=0.1, reach=1.0, least_rounds=1, most_rounds=3, guesses=0, queries=1000
         ),
         Effort(
-            "default",
-            8,
-            64,
-            rivals=4,
-            breadth=0.3,
-            reach=1.5,
-            least_rounds=3,
-            most_rounds=7,
-            guesses=1,
-            queries=5000,
+            "default", 8, 64, rivals=4, breadth=0.3, reach=1.5, least_rounds=3, most_rounds=7, guesses=1, queries=5000
         ),
         Effort(
             "thorough",

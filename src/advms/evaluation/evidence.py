@@ -26,7 +26,7 @@ class Examples:
 
     @classmethod
     def without_witnesses(cls, adversarial: Tensor) -> "Examples":
-        return cls(adversarial, adversarial[:0], torch.empty(0, 2, dtype=torch.long, device=adversarial.device))
+        return cls(adversarial, adversarial[:0].clone(), adversarial.new_empty(0, 2, dtype=torch.long))
 
     def of_rows(self, rows: slice) -> "Examples":
         kept = (self.witness_pairs[:, 0] >= rows.start) & (self.witness_pairs[:, 0] < rows.stop)

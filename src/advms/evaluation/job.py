@@ -19,7 +19,7 @@ from advms.evaluation.evidence import Evidence, Examples
 from advms.evaluation.journal import Journal
 from advms.evaluation.ledger import Ledger
 from advms.evaluation.result import Result, figures
-from advms.evaluation.sanity import Tally, caveats
+from advms.evaluation.sanity import Doubts, Tally
 from advms.evaluation.scoring import Scorer
 from advms.pool import Pool, members_and_probs
 from advms.progress import Advance, progress_bar
@@ -46,14 +46,7 @@ class Evaluation:
         started, audited = time.perf_counter(), isinstance(self.plan, Effort)
         steps = self.plan.steps if isinstance(self.plan, Attack) else self.plan.long_steps
         lent = borrow(
-            model,
-            x,
-            y,
-            self.threat,
-            steps=steps,
-            seed=self.seed,
-            device=self.device,
-            precision=self.precision,
+            model, x, y, self.threat, steps=steps, seed=self.seed, device=self.device, precision=self.precision
         )
         probs, tally = members_and_probs(model)[1], Tally()
         with lent as (panel, inputs, labels):
@@ -78,10 +71,7 @@ class Evaluation:
             with progress_bar(label, len(inputs), self.progress) as advance:
                 evidence = Evidence.joined(parts(advance), like=inputs)
 
-        masked, pairs = (
-            [n for n, member in enumerate(panel.members) if member.masked],
-            len(labels) * len(probs),
-        )
+        doubts = Doubts(scorer, tally, len(labels), audited)
         class_names = (model.info.class_names if isinstance(model, Pool) else None) or ()
         return Result(
             attack="audit" if audited else str(self.plan),
@@ -94,10 +84,10 @@ class Evaluation:
             gradients=tally.gradients,
             queries=tally.queries,
             seconds=time.perf_counter() - started,
-            gradients_masked=bool(masked) or tally.shows_masking(pairs),
+            gradients_masked=doubts.gradients_masked,
             random_members=scorer.random_members,
             converged=not tally.late_finds if audited else None,
-            warnings=caveats(tally, pairs, masked, scorer.random_members, audited),
+            warnings=tuple(doubts.in_words()),
             labels=labels,
             targets=targets,
             evidence=evidence,

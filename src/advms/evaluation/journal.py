@@ -1,5 +1,7 @@
-"""Finished parts of a long evaluation, kept on disk until the whole is done."""
+"""Finished parts of a long evaluation, kept on disk so that it can resume."""
 
+import os
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from advms.errors import AdvmsError, AdvmsWarning
 from advms.evaluation.evidence import Examples
 from advms.evaluation.sanity import Tally
 from advms.store.files import PathLike, digest, encode_tensors, read_tensors, write_atomically
@@ -21,29 +24,22 @@ class Journal:
 
     def __init__(self, folder: PathLike | None, model: nn.Module) -> None:
         self._folder = None if folder is None else Path(folder).expanduser()
-        self._paths: list[Path] = []
         if self._folder:
-            weights = [value for value in model.state_dict().values() if isinstance(value, Tensor)]
-            self._model = digest(weights, (__version__, str(model)))
+            self._model = digest([*model.parameters(), *model.buffers()], (__version__, str(model)))
 
     def recall_or_run(
-        self,
-        tensors: list[Tensor],
-        settings: object,
-        device: torch.device,
-        run: Callable[[], tuple[Examples, Tally]],
+        self, tensors: list[Tensor], settings: object, device: torch.device, run: Callable[[], tuple[Examples, Tally]]
     ) -> tuple[Examples, Tally]:
         if self._folder is None:
             return run()
         path = self._folder / f"part-{digest(tensors, (self._model, settings))[:32]}.safetensors"
-        self._paths.append(path)
-        if path.exists():
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where the folder is closed to us.)
             stored, counts = read_tensors(path)
             return Examples(**{name: tensor.to(device) for name, tensor in stored.items()}), Tally(**counts)
         examples, tally = run()
-        write_atomically(path, encode_tensors(examples.tensors(), asdict(tally)))
+        try:
+            write_atomically(path, encode_tensors(examples.tensors(), asdict(tally)))
+        except AdvmsError as error:
+            warnings.warn(f"{error} The evaluation goes on, but could not resume.", AdvmsWarning, stacklevel=1)
+            self._folder = None
         return examples, tally
-
-    def clear(self) -> None:
-        for path in self._paths:
-            path.unlink(missing_ok=True)

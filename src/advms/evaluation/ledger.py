@@ -60,10 +60,7 @@ class Ledger:
         self.best[rows[won]], self.right[rows[won]] = x[won], right[won]
         for member in range(right.shape[1]):
             won = _improvements(rows, right[:, member], self.right_alone[:, member])
-            self.witnesses[rows[won], member], self.right_alone[rows[won], member] = (
-                x[won],
-                right[won, member],
-            )
+            self.witnesses[rows[won], member], self.right_alone[rows[won], member] = (x[won], right[won, member])
         return right
 
     def include(self, earlier: Examples) -> None:

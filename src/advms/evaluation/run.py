@@ -48,17 +48,15 @@ def evaluate(
         targeted: Aim a named attack at a random wrong class per row, and report its success rate.
         targets: Aim at these classes instead: one for all rows, or one per row.
         seed: Decides the search's random choices.
-        resume: A folder for finished parts of the work. The same call then resumes after a kill.
+        resume: A folder that keeps finished parts of the work. The same call then resumes after a kill.
         device: Where to compute. The default is the best device.
         precision: Of the search: "auto", "float32" or "bfloat16". Verdicts use the model as it is.
         progress: Show a progress bar. The default shows it on a terminal.
         **options: Fields of a named `Attack` to replace, such as `steps=20` or `knowledge="eot"`.
     """
     plan = _plan(attack, effort, options, targeted or targets is not None)
-    journal = Journal(resume, model)
-    result = Evaluation(plan, threat, seed, device, precision, progress, targeted, targets).run(model, x, y, journal)
-    journal.clear()
-    return result
+    evaluation = Evaluation(plan, threat, seed, device, precision, progress, targeted, targets)
+    return evaluation.run(model, x, y, Journal(resume, model))
 
 
 def robustness_curve(
@@ -92,7 +90,6 @@ def robustness_curve(
     for each in threats:
         earlier = results[-1].evidence if results else None
         results.append(Evaluation(plan, each, seed, device, precision, progress).run(model, x, y, journal, earlier))
-    journal.clear()
     return results
 
 

@@ -125,10 +125,7 @@ class Hunt:
             def confirm(chosen: Tensor, x: Tensor, part: Trials = part) -> Tensor:
                 return ((self.ledger.submit(part.rows[chosen], x) < 0.5) | ~part.sets[chosen]).all(1)
 
-            record, goal = (
-                Record(part.x, confirm),
-                aim_away(self.ledger.labels[part.rows], self.panel.classes),
-            )
+            record, goal = (Record(part.x, confirm), aim_away(self.ledger.labels[part.rows], self.panel.classes))
             search(rows, part, self.ledger.region[part.rows], goal, record)
             part.x[:], part.margins[:] = record.x, record.margins.where(part.sets, torch.inf).amin(1)
             # The search's logits may be rounded, so members that are all but fooled are scored too.

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import nn
 
 from advms.errors import AdvmsError, require_choice
@@ -47,6 +48,11 @@ def require_separate(modules: list[nn.Module]) -> None:
 def describe_model(module: nn.Module) -> dict[str, object] | None:
     """The arguments with which `build_model` rebuilds a built-in module, or None for any other."""
     for name, kind in BUILT_IN.items():
-        if type(module) is kind:
+        if type(module) is kind and _is_unedited(module):
             return {"model": name, "input_shape": module.input_shape, "classes": module.classes}
     return None
+
+
+def _is_unedited(module: PaperCNN) -> bool:
+    with torch.device("meta"):
+        return repr(module) == repr(type(module)(module.input_shape, module.classes))

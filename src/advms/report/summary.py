@@ -33,12 +33,7 @@ def summary(result: Result, *, brief: bool = False) -> str:
 
 def curve_table(results: Sequence[Result]) -> str:
     rows = [
-        (
-            format_radius(r.threat.eps),
-            _percent(r.robust_accuracy),
-            _span(r.robust_interval),
-            _percent(r.floor),
-        )
+        (format_radius(r.threat.eps), _percent(r.robust_accuracy), _span(r.robust_interval), _percent(r.floor))
         for r in results
     ]
     return table([("Radius", "Robust accuracy", "95% interval", "Floor"), *rows], "<>>>")
@@ -76,40 +71,20 @@ def printable(text: str) -> str:
 def _figures(r: Result) -> str:
     figures = [
         ("Clean accuracy", r.clean_accuracy, r.clean_interval, "right answers with no attack"),
-        (
-            "Robust accuracy",
-            r.robust_accuracy,
-            r.robust_interval,
-            "right answers on the worst examples found",
-        ),
-        (
-            "Targeted success",
-            r.targeted_success_rate,
-            r.targeted_success_interval,
-            "answers with the attacker's class",
-        ),
+        ("Robust accuracy", r.robust_accuracy, r.robust_interval, "right answers on the worst examples found"),
+        ("Targeted success", r.targeted_success_rate, r.targeted_success_interval, "answers with the attacker's class"),
     ]
     if len(r.probs) > 1:
         figures += [
             ("Floor", r.floor, r.floor_interval, "the same, if the attacker knew which member answers"),
-            (
-                "Switching earned",
-                r.switching_gain,
-                r.switching_gain_interval,
-                "robust accuracy above the floor",
-            ),
+            ("Switching earned", r.switching_gain, r.switching_gain_interval, "robust accuracy above the floor"),
             (
                 f"{RETRIES} tries",
                 r.retry_accuracy,
                 r.retry_interval,
                 f"right all {RETRIES} times that a client resends",
             ),
-            (
-                "Unlimited tries",
-                r.unlimited_retry_accuracy,
-                r.unlimited_retry_interval,
-                "no member could be fooled",
-            ),
+            ("Unlimited tries", r.unlimited_retry_accuracy, r.unlimited_retry_interval, "no member could be fooled"),
         ]
     rows = [
         (name, _percent(value), _span(span), meaning) for name, value, span, meaning in figures if value is not None

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,9 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise AdvmsError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         # This also clears the drafts of writers that were killed.
-        for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
-            leftover.unlink(missing_ok=True)
+        with suppress(OSError):
+            for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
+                leftover.unlink()
 
 
 def output_folder(path: PathLike) -> Path:

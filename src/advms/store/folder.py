@@ -51,14 +51,14 @@ def save_pool(pool: nn.Module, path: PathLike, *, overwrite: bool = False) -> No
 
 
 def load_pool(
-    path: PathLike, *, model: ModelSpec | None = None, seed: int | None = None, device: Device = "cpu"
+    path: PathLike, *, model: ModelSpec | list[ModelSpec] | None = None, seed: int | None = None, device: Device = "cpu"
 ) -> Pool:
     """Read a pool folder, checking every file. The pool is in eval mode.
 
     Args:
         path: The folder.
         model: For an architecture of your own, a function that returns a fresh module, or
-            "package.module:function". A folder never names code to run.
+            "package.module:function"; or a list with one per member. A folder never names code to run.
         seed: Makes the pool's draws repeatable, for experiments only.
         device: Where to put the members; "auto" picks the best device.
     """
@@ -72,7 +72,10 @@ def load_pool(
         if not config.members:
             raise AdvmsError(message)
         warnings.warn(message, AdvmsWarning, stacklevel=2)
-    members = [read_member(folder, entry, model) for entry in config.members]
+    models = model if isinstance(model, list) else [model] * len(config.members)
+    if len(models) != len(config.members):
+        raise AdvmsError(f"model lists {len(models)} architectures, but the pool has {len(config.members)} members.")
+    members = [read_member(folder, entry, each) for entry, each in zip(config.members, models, strict=True)]
     require_separate(members)
     histories = tuple(entry.history for entry in config.members if entry.history)
     shape = config.input_shape or getattr(members[0], "input_shape", None)
@@ -106,7 +109,7 @@ def replace_config(folder: Path, config: PoolConfig) -> None:
 
 
 def write_member(folder: Path, number: int, module: nn.Module, history: dict[str, Any] | None) -> MemberEntry:
-    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper prefixes every key.
+    module = _unwrapped(module)
     content = encode_tensors(module.state_dict())
     sha256 = hashlib.sha256(content).hexdigest()
     name = f"member-{number}-{sha256[:8]}.safetensors"
@@ -125,6 +128,14 @@ def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
     with private_global_generator(0, torch.device("cpu")):
         return fill(_build(path, entry.architecture, model), weights, path, keep_dtypes=True)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside torch.compile's or DataParallel's wrapper, which would prefix every key."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    inner = getattr(module, "_orig_mod", None)
+    return module if inner is None else _unwrapped(inner)
 
 
 def _build(path: Path, architecture: dict[str, Any] | None, model: ModelSpec | None) -> nn.Module:

@@ -54,6 +54,8 @@ def fill(module: Module, weights: dict[str, Tensor], path: Path, keep_dtypes: bo
 
 def require_sound(module: nn.Module, owner: str) -> None:
     for name, tensor in module.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            raise AdvmsError(f"{owner} keeps {name}, which is not a tensor, in its state. A pool stores only tensors.")
         # Infinity is legitimate in buffers such as attention masks.
         if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
             raise AdvmsError(f"{owner} holds NaN or infinity in {name}.")

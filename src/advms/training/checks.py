@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from advms.attacks.presets import Attack
@@ -23,7 +24,7 @@ class Check:
         """A later epoch wins unless it is worse by more than the check's own noise."""
         if self.collapsed != best.collapsed:
             return best.collapsed
-        noise = math.sqrt(best.robust_accuracy * (1 - best.robust_accuracy) / rows)
+        noise = math.sqrt(rows * best.robust_accuracy * (1 - best.robust_accuracy) + 1) / rows
         return self._score >= best._score - noise
 
     @property
@@ -40,9 +41,11 @@ class Check:
         return self.robust_accuracy + self.clean_accuracy / 4
 
 
-def run_check(learner: Learner, x: Tensor, y: Tensor, threat: Threat) -> Check:
+def run_check(learner: Learner, x: Tensor, y: Tensor, threat: Threat, seen: tuple[Tensor, Tensor]) -> Check:
+    """`seen` holds some rows that were learnt from, since a small set holds out too few to show a collapse."""
     answers = learner.predict(x)
     attacked = learner.predict(learner.attack(CHECK_ATTACK, x, y, threat, generator_for("check")))
-    collapsed = bool(answers.bincount().max() >= 0.99 * len(y) > y.bincount().max())
+    all_answers, all_labels = torch.cat([answers, learner.predict(seen[0])]), torch.cat([y, seen[1]])
+    collapsed = bool(all_answers.bincount().max() >= 0.99 * len(all_labels) > all_labels.bincount().max())
     right = answers == y
     return Check(int(right.sum()) / len(y), int((right & (attacked == y)).sum()) / len(y), collapsed)

@@ -22,6 +22,7 @@ from advms.training.learner import Learner
 from advms.training.recipe import Recipe
 
 _MOST_HELD_OUT_ROWS = 500
+_SEEN_ROWS = 100
 # A weight update costs about as much as this many attack steps.
 _UPDATE_COST = 1.5
 
@@ -70,7 +71,7 @@ class Training:
                 self._run_epoch(learner, epoch, generator_for(seed, "epoch", epoch), advance)
                 if not all(weight.isfinite().all() for weight in learner.module.parameters()):
                     raise AdvmsError(f"Member {number} diverged in epoch {epoch + 1}. Use a lower learning rate.")
-                check = run_check(learner, *held_out, self.threat)
+                check = run_check(learner, *held_out, self.threat, self._batch(self._rows[1][:_SEEN_ROWS]))
             # The bar to clear is the best check so far, so small losses cannot add up.
             if all(check.replaces(earlier, len(self._rows[0])) for earlier in state.checks):
                 state.best_epoch = epoch + 1
@@ -81,11 +82,7 @@ class Training:
         learner.module.load_state_dict(state.best_weights)
         for weight in learner.module.parameters():
             weight.data = weight.data.contiguous()
-        history = {
-            "seed": seed,
-            "best_epoch": state.best_epoch,
-            "checks": [asdict(check) for check in state.checks],
-        }
+        history = {"seed": seed, "best_epoch": state.best_epoch, "checks": [asdict(check) for check in state.checks]}
         return learner.module.eval().cpu(), history
 
     def _run_epoch(self, learner: Learner, epoch: int, generator: torch.Generator, advance: Advance) -> None:

@@ -23,6 +23,7 @@ class Learner:
         self._member = Member(self.module, probe)
         if self._member.classes < classes:
             raise AdvmsError(f"The model has {self._member.classes} outputs, but the data has {classes} classes.")
+        self.has_gradients = self._member.has_gradients
         self._member.speed_up(precision)
         self._search = self._member.search
         self._read = replace(self._member.exact, layout=self._search.layout)

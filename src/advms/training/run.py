@@ -123,13 +123,10 @@ def _settings(training: Training) -> dict[str, Any]:
     """What must match for two runs to be the same. Finding it also tries the model, before any long work."""
     module, other = training.fresh_module(0), training.fresh_module(1)
     require_separate([module, other])
-    training.learner_for(module)
+    if not training.learner_for(module).has_gradients and training.threat.eps:
+        raise AdvmsError("The model gives no gradient for its input, so it cannot be trained against PGD.")
     split = training.data.train
-    settings = {
-        **asdict(training.recipe),
-        "model": _model_name(module),
-        "data": digest([split.stored, split.y]),
-    }
+    settings = {**asdict(training.recipe), "model": _model_name(module), "data": digest([split.stored, split.y])}
     return json.loads(json.dumps(settings, default=lambda number: number.item()))
 
 

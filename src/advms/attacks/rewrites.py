@@ -1,0 +1,51 @@
+"""Cheaper forms of standard layers, for a frozen private copy. The function stays the same."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def rewrite(module: nn.Module) -> None:
+    for part in module.modules():
+        if type(part) is nn.Sequential:
+            _cheapen_activations(part)
+        elif type(part) is nn.Conv2d and _reads_an_image_on_the_cpu(part):
+            part.__class__ = _ImageConv2d
+
+
+def _cheapen_activations(layers: nn.Sequential) -> None:
+    """Run a ReLU after the max-pooling that follows it, and in place."""
+    for at in range(1, len(layers)):
+        if type(layers[at]) is not nn.ReLU:
+            continue
+        if at + 1 < len(layers) and type(layers[at + 1]) is nn.MaxPool2d:
+            layers[at], layers[at + 1] = layers[at + 1], layers[at]
+        elif type(layers[at - 1]) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.BatchNorm2d):
+            layers[at] = nn.ReLU(inplace=True)
+
+
+def _reads_an_image_on_the_cpu(layer: nn.Conv2d) -> bool:
+    plain = layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    return plain and layer.weight.is_cpu and layer.in_channels <= 3 and layer.kernel_size == (3, 3)
+
+
+class _ImageConv2d(nn.Conv2d):
+    """With so few input channels, the built-in backward pass leaves most vector lanes empty."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _FoldedBackward.apply(input, self)
+
+
+class _FoldedBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: nn.Conv2d) -> Tensor:
+        context.layer, context.size = layer, x.shape[-2:]
+        return nn.Conv2d.forward(layer, x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        layer = context.layer
+        patches = layer.weight.flatten(1).T @ gradient.flatten(-2)
+        return functional.fold(patches, context.size, 3, layer.dilation, layer.padding, layer.stride), None
