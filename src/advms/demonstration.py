@@ -11,7 +11,7 @@ from advms.training.run import train
 
 DEMO_THREAT = Threat(eps=0.1)
 DEMO_IMAGES = ("image-0.png", "image-1.png", "image-2.png")
-_AUDITED_IMAGES = 128
+_AUDITED_IMAGES = 64
 
 
 def demo(out: PathLike, *, device: Device = None, progress: bool | None = None) -> Result:
@@ -20,7 +20,7 @@ def demo(out: PathLike, *, device: Device = None, progress: bool | None = None) 
     The folder `out` receives the pool, and three test images to classify under `images/`.
     """
     data = load_data(SAMPLE)
-    pool = train(data, DEMO_THREAT, 3, epochs=2, steps=1, batch_size=32, out=out, device=device, progress=progress)
+    pool = train(data, DEMO_THREAT, 3, epochs=1, steps=1, batch_size=32, out=out, device=device, progress=progress)
     images = output_folder(out) / "images"
     if not images.exists():
         write_pngs(images, list(DEMO_IMAGES), data.test.first(len(DEMO_IMAGES)).x)
