@@ -9,9 +9,11 @@ import advms
 
 PACKAGE = Path(advms.__file__).parent
 LAYERS = [
-    {"version", "errors", "devices", "seeds", "progress", "threat", "region", "inputs", "pool"},
-    *({name} for name in ("models", "store", "data", "attacks", "evaluation", "training", "report")),
+    {"version", "errors", "devices", "seeds", "progress", "threat", "region", "inputs", "columns", "pool"},
+    *({name} for name in ("models", "store", "workers", "data", "attacks", "evaluation", "training", "report")),
     {"prediction", "demonstration"},
+    {"studies"},
+    {"deploy"},
     {"cli", "__main__"},
 ]
 

@@ -1,16 +1,16 @@
 """The `advms` command. Each subcommand imports the library only when it runs, which keeps help quick."""
 
+import pkgutil
 import warnings
 from typing import Any
 
 import click
 
-from advms.cli.demo import demo
-from advms.cli.evaluate import evaluate
-from advms.cli.predict import predict
-from advms.cli.train import train
 from advms.errors import AdvmsError
 from advms.version import __version__
+
+# Each module here, but `shared`, holds the command of its own name.
+_MODULES = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "shared"]
 
 
 class _Commands(click.Group):
@@ -27,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, train, evaluate, predict],
+    commands=[pkgutil.resolve_name(f"{__name__}.{name}:{name}") for name in _MODULES],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="advms")
