@@ -1,0 +1,1 @@
+"""Putting a pool to work: the inference server and ONNX export."""
