@@ -1,21 +1,25 @@
 """The two convolutional networks of the AdvMS paper."""
 
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from advms.errors import AdvmsError
+from advms.models.named import NamedLayers
 
-_SMALLEST_SIDE = 16
+SMALLEST_SIDE = 16
 
 
-class PaperCNN(nn.Sequential):
+class PaperCNN(NamedLayers):
     """The paper's MNIST network for one-channel images, and its CIFAR-10 network for others."""
 
     def __init__(self, input_shape: tuple[int, ...], classes: int) -> None:
-        if len(input_shape) != 3 or min(input_shape[1:]) < _SMALLEST_SIDE:
+        if len(input_shape) != 3 or min(input_shape[1:]) < SMALLEST_SIDE:
             raise AdvmsError(
-                f"paper-cnn takes images of shape (channels, height, width), at least {_SMALLEST_SIDE} pixels "
-                f"a side, not {input_shape}. Pass a model of your own for other inputs."
+                f"paper-cnn takes images of shape (channels, height, width), at least {SMALLEST_SIDE} pixels "
+                f"a side, not {input_shape}. The default model, auto, takes any shape."
             )
         channels, height, width = input_shape
         filters, units = (32, 200) if channels == 1 else (64, 256)
@@ -29,7 +33,7 @@ class PaperCNN(nn.Sequential):
             nn.ReLU(inplace=True),
             nn.Linear(units, classes),
         )
-        self.input_shape, self.classes = input_shape, classes
+        self._finish("paper-cnn", input_shape, classes)
         for layer in self:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.xavier_uniform_(layer.weight)
@@ -37,6 +41,13 @@ class PaperCNN(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.clone(memory_format=torch.channels_last))
+
+    @staticmethod
+    def input_shape_of(weights: Mapping[str, Tensor]) -> tuple[int, ...] | None:
+        """The smallest square that fits. Pooling drops odd rows, so sides up to three pixels longer fit too."""
+        cells = weights["11.weight"].shape[1] // len(weights["7.weight"])
+        side = 4 * math.isqrt(cells) + 12
+        return (weights["0.weight"].shape[1], side, side) if _side_after_blocks(side) ** 2 == cells else None
 
 
 def _block(channels: int, filters: int) -> list[nn.Module]:
