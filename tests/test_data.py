@@ -145,8 +145,9 @@ def test_images_as_people_save_them_give_the_same_pixels():
 
 @pytest.mark.parametrize(
     ("image", "message"),
-    [(Image.new("RGBA", (4, 4)), "transparent"), (Image.new("1", (10_000, 10_000)), "exceeds limit")],
+    [(Image.new("RGBA", (4, 4)), "transparent"), (Image.new("1", (10_000, 10_000)), "past the limit")],
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_ambiguous_and_huge_images_are_refused(image, message):
     with pytest.raises(AdvmsError, match=message):
         decode_image(encoded(image), "it")

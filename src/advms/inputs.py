@@ -36,6 +36,9 @@ def checked_inputs(values: Any, threat: Threat | None) -> Tensor:
         raise AdvmsError(f"Input row {_first(~x.isfinite().flatten(1).all(1))} holds NaN or infinity.")
     if threat is None:
         return x
+    if threat.table:
+        threat.table.require_inputs(x)
+        return x
     low, high = threat.limits
     slack = _ROUNDING_SLACK * (high - low)
     if least < low - slack or most > high + slack:

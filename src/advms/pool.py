@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advms.columns import TableSchema
+from advms.columns.origins import remember
 from advms.errors import AdvmsError, require_count
 from advms.threat import Threat
 
@@ -29,6 +31,7 @@ class PoolInfo:
         threat: The threat that the members were trained against.
         training: The training settings, and a digest of the data.
         histories: For each member, its seed and its checks on held-out training rows.
+        table: For a pool that classifies table rows, its columns and their rules.
     """
 
     input_shape: tuple[int, ...] | None = None
@@ -36,6 +39,7 @@ class PoolInfo:
     threat: Threat | None = None
     training: dict[str, Any] | None = None
     histories: tuple[dict[str, Any], ...] = ()
+    table: TableSchema | None = None
 
 
 class Pool(nn.Module):
@@ -68,6 +72,9 @@ class Pool(nn.Module):
         self.members = nn.ModuleList(modules)
         self.probs = probs
         self.info = info or PoolInfo()
+        if self.info.table:
+            for module in modules:
+                remember(module, self.info.table)
         # Attack libraries restore this flag with train(), which would reach members that were in eval mode.
         self.training = self.members.training = any(module.training for module in modules)
         self._seeded = None if seed is None else np.random.default_rng(seed)

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from advms.data.files import read_inputs
 from advms.devices import device_of
 from advms.errors import AdvmsError
 from advms.inputs import checked_inputs
-from advms.pool import Pool
+from advms.pool import Pool, PoolInfo
 from advms.store.files import PathLike
+from advms.threat import Threat
 
 _BATCH_ROWS = 256
 
@@ -38,17 +40,28 @@ def predict(pool: Pool, files: PathLike | Iterable[PathLike]) -> list[Prediction
     one input or a batch: uint8 pixels, or floats in the pool's own units.
     """
     paths = [Path(file).expanduser() for file in ([files] if isinstance(files, str | os.PathLike) else files)]
-    names, predictions = pool.info.class_names or (), []
+    predictions = []
     with evaluating(pool):
         for _, alike in groupby(_inputs(pool, paths), key=lambda item: item[2].shape):
             while batch := list(islice(alike, _BATCH_ROWS)):
                 x = torch.stack([x for _, _, x in batch]).to(device_of(pool))
                 labels = _classify(pool, x).tolist()
                 predictions += [
-                    Prediction(str(path), row, label, names[label] if label < len(names) else str(label))
+                    Prediction(str(path), row, label, class_name(pool.info, label))
                     for (path, row, _), label in zip(batch, labels, strict=True)
                 ]
     return predictions
+
+
+def checked_for_pool(values: Any, info: PoolInfo) -> Tensor:
+    """Inputs inside the pool's bounds or, for a table, encoded rows that keep to its stated rules."""
+    bounds = info.threat.bounds if info.threat and not info.table else None
+    return checked_inputs(values, Threat(0, bounds=bounds, table=info.table))
+
+
+def class_name(info: PoolInfo, label: int) -> str:
+    names = info.class_names or ()
+    return names[label] if label < len(names) else str(label)
 
 
 @torch.no_grad()
@@ -63,11 +76,10 @@ def _classify(pool: Pool, x: Tensor) -> Tensor:
 
 
 def _inputs(pool: Pool, paths: list[Path]) -> Iterator[tuple[Path, int, Tensor]]:
-    bounds_only = pool.info.threat and replace(pool.info.threat, eight_bit=False)
     for path in paths:
         values = read_inputs(path, pool.info.input_shape)
         try:
-            values = checked_inputs(values, bounds_only)
+            values = checked_for_pool(values, pool.info)
         except AdvmsError as error:
             raise AdvmsError(f"{path}: {error}") from error
         yield from ((path, row, x) for row, x in enumerate(values))

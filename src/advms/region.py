@@ -33,6 +33,10 @@ class Region:
 
     @classmethod
     def around(cls, centre: Tensor, threat: Threat) -> "Region":
+        if threat.table:
+            from advms.columns.region import TableRegion
+
+            return TableRegion.of_table(centre, threat, threat.table)
         if threat.eight_bit:
             levels, reach = (centre * 255).round(), int(threat.eps * 255 + 1e-6)
             edges = [(levels - reach) / 255, (levels + reach) / 255]
@@ -54,6 +58,18 @@ class Region:
     @property
     def order(self) -> float:
         return torch.inf if self.threat.norm == "linf" else 2
+
+    def offset(self, x: Tensor) -> Tensor:
+        """The way from the centre to `x`, in the units of the radius."""
+        return x - self.centre
+
+    def moved(self, offset: Tensor) -> Tensor:
+        """The allowed point that is nearest to the end of an offset."""
+        return self.project(self.centre + offset.reshape_as(self.centre))
+
+    def length(self, step: Tensor) -> Tensor:
+        """The size of a difference between inputs, in the threat's norm."""
+        return row_norms(step, self.order)
 
     def sample(self, generator: torch.Generator) -> Tensor:
         """A random point for each row."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from advms.attacks.losses import aim_between, margin
 from advms.attacks.member import Member
 from advms.attacks.sources import Source
-from advms.region import TINY, Region, per_row, row_norms
+from advms.region import TINY, Region, per_row
 
 # Each class considered costs one gradient.
 _NEAREST_CLASSES = 4
@@ -32,7 +32,7 @@ def arc_search(source: Source, region: Region, labels: Tensor, steps: int, size:
             length = size / (size - distance) * (distance - along).abs() + _OVERSHOOT * size
             length = length.where((distance < size) & (number != order[0]), size)
             trial = step + per_row(length, x) * local.direction(normal, x)
-            trial *= per_row(size / row_norms(trial, region.order).clamp_min(TINY), x)
+            trial *= per_row(size / local.length(trial).clamp_min(TINY), x)
             point = local.project(x + trial)
             reading = judge.read(point, gradient=False)
             kept = reading.fooled >= fooled[rows]

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from advms.attacks.fastpath import PRECISIONS
 from advms.attacks.member import Member
+from advms.columns import TableSchema
+from advms.columns.origins import joined, table_of
 from advms.devices import Device, choose_device, device_of
 from advms.errors import AdvmsError, require_choice, require_count
 from advms.inputs import checked_inputs, checked_labels
@@ -33,11 +35,13 @@ class Panel:
     Attributes:
         probs: Float32 and on the device, for searching.
         tick: Called once per attack step, to show progress.
+        table: The columns and rules of the table that the pool classifies, if it does.
     """
 
     members: list[Member]
     probs: Tensor
     tick: Callable[[], object] = lambda: None
+    table: TableSchema | None = None
 
     @property
     def classes(self) -> int:
@@ -53,7 +57,8 @@ class Panel:
         return [slice(start, min(start + size, len(x))) for start in range(0, len(x), size)]
 
     def region(self, x: Tensor, threat: Threat) -> Region:
-        return Region.around(x.to(self.device, memory_format=torch.contiguous_format, copy=True), threat)
+        centre = x.to(self.device, memory_format=torch.contiguous_format, copy=True)
+        return Region.around(centre, replace(threat, table=self.table) if self.table else threat)
 
 
 @contextmanager
@@ -65,7 +70,7 @@ def borrow(
     `steps` is roughly how many gradients each row will take.
     """
     modules, probs = members_and_probs(model)
-    require_threat(threat)
+    threat = with_column_rules(threat, model, x)
     require_choice("precision", precision, PRECISIONS)
     require_count("seed", seed, least=0)
     target = choose_device(device, model)
@@ -79,12 +84,20 @@ def borrow(
         members = [Member(_placed(module, target), probe) for module in modules]
         if len(counts := {member.classes for member in members}) > 1:
             raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
-        panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target))
+        panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target), table=threat.table)
         labels = checked_labels(y, len(x), panel.classes).clone()
         if len(x) * steps >= _FEWEST_GRADIENTS_TO_SPEED_UP:
             for member in members:
                 member.speed_up(precision)
         yield panel, x, labels
+
+
+def with_column_rules(threat: Threat, model: nn.Module, x: Any) -> Threat:
+    """The threat, with the rules of the table that the model or the inputs belong to, if there is one."""
+    require_threat(threat)
+    of_pool = model.info.table if isinstance(model, Pool) else None
+    of_members = [] if of_pool else map(table_of, members_and_probs(model)[0])
+    return replace(threat, table=joined([of_pool, *of_members, table_of(x), threat.table]))
 
 
 def require_threat(threat: object) -> None:

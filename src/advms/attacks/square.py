@@ -20,9 +20,9 @@ _HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 def stripes(region: Region, generator: torch.Generator) -> Tensor:
     """The attack's own start: vertical stripes on the edge of the region."""
-    rows, channels, height, width = _as_images(region.centre).shape
-    signs = _signs((rows, channels, 1, width), generator, region).expand(-1, -1, height, -1).reshape_as(region.centre)
-    return region.project(region.centre + region.threat.eps * signs / per_row(row_norms(signs, region.order), signs))
+    rows, channels, height, width = _as_images(region.offset(region.centre)).shape
+    signs = _signs((rows, channels, 1, width), generator, region).expand(-1, -1, height, -1).flatten(1)
+    return region.moved(region.threat.eps * signs / per_row(row_norms(signs, region.order), signs))
 
 
 def square_search(source: Source, region: Region, record: Record, queries: int, generator: torch.Generator) -> Tensor:
@@ -33,8 +33,7 @@ def square_search(source: Source, region: Region, record: Record, queries: int, 
         if not record.active.any():
             break
         share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
-        offset = propose(_as_images(record.x - region.centre), region, share, generator)
-        x = region.project(region.centre + offset.reshape_as(region.centre))
+        x = region.moved(propose(_as_images(region.offset(record.x)), region, share, generator))
         record.see(x, source.read(x, record.active, gradient=False))
     return record.x
 
@@ -74,8 +73,7 @@ def _window(images: Tensor, share: float, generator: torch.Generator) -> tuple[T
 
 
 def _has_room(region: Region, fill: Tensor) -> Tensor:
-    centre = _as_images(region.centre)
-    return torch.where(fill > 0, _as_images(region.upper) > centre, _as_images(region.lower) < centre)
+    return _as_images(region.offset(region.upper)).where(fill > 0, _as_images(region.offset(region.lower))) != 0
 
 
 def _as_images(x: Tensor) -> Tensor:

@@ -20,7 +20,14 @@ def read_inputs(path: Path, shape: tuple[int, ...] | None) -> Tensor:
         return to_model_space(_as_batch(_read_array(path), shape, path))
     if shape and not is_image_shape(shape):
         raise AdvmsError(f"The pool takes inputs of shape {shape}, not images. Give {path} as a .npy array.")
-    return to_model_space(torch.tensor(decode_image(path, str(path), shape))[None])
+    return image_input(path, str(path), shape)
+
+
+def image_input(
+    source: Path | bytes, name: str, shape: tuple[int, ...] | None, max_pixels: int | None = None
+) -> Tensor:
+    """An encoded image as a float batch of one."""
+    return to_model_space(torch.tensor(decode_image(source, name, shape, max_pixels))[None])
 
 
 def _read_array(path: Path) -> Tensor:

@@ -2,10 +2,11 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from advms.columns import TableSchema
 from advms.errors import AdvmsError
 from advms.store.files import write_atomically
 from advms.threat import Threat
@@ -36,9 +37,15 @@ class PoolConfig:
     planned_members: int
     probs: tuple[float, ...] | None = None
     members: list[MemberEntry] = field(default_factory=list)
+    table: TableSchema | None = None
+
+    def __post_init__(self) -> None:
+        self.table = self.table or (self.threat.table if self.threat else None)
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(replace(self, threat=None, table=None))}
+        content["threat"] = self.threat and replace(self.threat, table=None).to_dict()
+        content["table"] = self.table and self.table.to_dict()
         write_atomically(folder / CONFIG_NAME, (json.dumps(content, indent=2) + "\n").encode())
 
     @classmethod
@@ -55,14 +62,16 @@ class PoolConfig:
                     f"it has format version {content['format_version']}, and this advms reads version "
                     f"{FORMAT_VERSION}. Upgrade advms"
                 )
+            table = TableSchema.from_dict(content["table"]) if content.get("table") else None
             return cls(
                 input_shape=_optional_tuple(content["input_shape"], int),
                 class_names=_optional_tuple(content["class_names"], str),
-                threat=content["threat"] and Threat(**content["threat"]),
+                threat=content["threat"] and Threat(**content["threat"], table=table),
                 training=content["training"] and dict(content["training"]),
                 planned_members=int(content["planned_members"]),
                 probs=_optional_tuple(content["probs"], float),
                 members=[MemberEntry(**member) for member in content["members"]],
+                table=table,
             )
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error

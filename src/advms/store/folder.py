@@ -45,7 +45,7 @@ def save_pool(pool: nn.Module, path: PathLike, *, overwrite: bool = False) -> No
         entries = [write_member(folder, n, module, histories[n]) for n, module in enumerate(modules)]
         unequal = tuple(probs) if len(set(probs)) > 1 else None
         config = PoolConfig(
-            info.input_shape, info.class_names, info.threat, info.training, len(entries), unequal, entries
+            info.input_shape, info.class_names, info.threat, info.training, len(entries), unequal, entries, info.table
         )
         replace_config(folder, config)
 
@@ -79,7 +79,7 @@ def load_pool(
     require_separate(members)
     histories = tuple(entry.history for entry in config.members if entry.history)
     shape = config.input_shape or getattr(members[0], "input_shape", None)
-    info = PoolInfo(shape, config.class_names, config.threat, config.training, histories)
+    info = PoolInfo(shape, config.class_names, config.threat, config.training, histories, config.table)
     return Pool(members, config.probs, seed=seed, info=info).eval().to(choose_device(device))
 
 
