@@ -15,7 +15,7 @@ from advms.region import TINY, per_row, row_norms
 PRECISIONS = ("auto", "float32", "bfloat16")
 
 # The widest activation of one batch. On a CPU this keeps a layer's input and output in the cache.
-_BATCH_BYTES = {"cpu": 10 * 2**20, "accelerator": 256 * 2**20}
+_BATCH_BYTES = {"cpu": 15 * 2**20, "accelerator": 256 * 2**20}
 _FEWEST_WEIGHTS_FOR_BFLOAT16 = 200_000
 
 

@@ -1,10 +1,10 @@
 """Cheaper forms of standard layers, for a frozen private copy. The function stays the same."""
 
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 
 def rewrite(module: nn.Module) -> None:
@@ -28,24 +28,30 @@ def _cheapen_activations(layers: nn.Sequential) -> None:
 
 def _reads_an_image_on_the_cpu(layer: nn.Conv2d) -> bool:
     plain = layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-    return plain and layer.weight.is_cpu and layer.in_channels <= 3 and layer.kernel_size == (3, 3)
+    dense = layer.kernel_size == (3, 3) and layer.stride == layer.dilation == (1, 1)
+    return plain and dense and layer.weight.is_cpu and layer.in_channels <= 3
 
 
 class _ImageConv2d(nn.Conv2d):
     """With so few input channels, the built-in backward pass leaves most vector lanes empty."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _FoldedBackward.apply(input, self)
+        return _FoldedBackward.apply(input, self) if input.ndim == 4 else super().forward(input)
 
 
 class _FoldedBackward(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, layer: nn.Conv2d) -> Tensor:
-        context.layer, context.size = layer, x.shape[-2:]
+        context.layer = layer
         return nn.Conv2d.forward(layer, x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        layer = context.layer
-        patches = layer.weight.flatten(1).T @ gradient.flatten(-2)
-        return functional.fold(patches, context.size, 3, layer.dilation, layer.padding, layer.stride), None
+        """One matrix product gives each of the nine taps' share, and shifted sums put them in place."""
+        (rows, filters, height, width), (above, beside) = gradient.shape, context.layer.padding
+        taps = context.layer.weight.permute(2, 3, 1, 0).reshape(-1, filters)
+        shares = (taps @ gradient.permute(0, 2, 3, 1).reshape(-1, filters).T).float().view(9, -1, rows, height, width)
+        total = shares.new_zeros(shares.shape[1], rows, height + 2, width + 2)
+        for share, (top, left) in zip(shares, product(range(3), repeat=2), strict=True):
+            total[:, :, top : top + height, left : left + width].add_(share)
+        return total[:, :, above : height + 2 - above, beside : width + 2 - beside].transpose(0, 1), None
