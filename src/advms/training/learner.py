@@ -52,7 +52,9 @@ class Learner:
 
     def learn(self, x: Tensor, y: Tensor, learning_rate: float) -> None:
         self.module.train()
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self._search.dtype == torch.bfloat16):
+        # Autocast would keep its cast weights until the outermost context ends, which is after many updates.
+        halved = self._search.dtype == torch.bfloat16
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=halved, cache_enabled=False):
             logits = self._read(x)
         functional.cross_entropy(logits, y).backward()
         self.optimizer.param_groups[0]["lr"] = learning_rate
