@@ -125,40 +125,14 @@ def test_a_bad_weight_file_is_named(folder, damage):
         (lambda c: c.pop("format"), "another program"),
         (lambda c: c.pop("members"), "lacks 'members'"),
         (lambda c: c["members"][0].update(file="../outside.safetensors"), "inside the folder"),
-        (lambda c: c["members"][0]["architecture"].update(model="parts:small_cnn"), "unknown architecture"),
+        (lambda c: c["members"][0]["architecture"].update(model="parts:small_cnn"), "Unknown model 'parts:small_cnn'"),
+        (lambda c: c["members"][0]["architecture"].update(classes="3"), "Cannot build the architecture"),
     ],
 )
 def test_a_bad_config_is_explained_and_never_names_code(folder, change, message):
     edit_config(folder, change)
     with pytest.raises(AdvmsError, match=message):
         advms.load_pool(folder)
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda weights: weights,
-        lambda weights: {f"module._orig_mod.{name}": tensor for name, tensor in weights.items()},
-        lambda weights: {"epoch": 3, "state_dict": {f"module.{name}": tensor for name, tensor in weights.items()}},
-    ],
-)
-def test_checkpoints_load_strictly_whatever_their_prefixes(wrap, tmp_path):
-    source = small_cnn()
-    torch.save(wrap(source.state_dict()), tmp_path / "net.pt")
-    assert same_weights(source, advms.load_checkpoint(small_cnn(), tmp_path / "net.pt"))
-    with pytest.raises(AdvmsError, match=r"net\.pt do not fit"):
-        advms.load_checkpoint(small_cnn()[:-1], tmp_path / "net.pt")
-
-
-def test_checkpoints_run_no_code(tmp_path):
-    class Marker:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"state_dict": Marker()}, tmp_path / "net.pt")
-    with pytest.raises(AdvmsError, match=r"net\.pt"):
-        advms.load_checkpoint(small_cnn(), tmp_path / "net.pt")
-    assert not (tmp_path / "ran").exists()
 
 
 def test_edited_wrapped_and_mixed_members_come_back_as_they_were(tmp_path):

@@ -58,6 +58,15 @@ def is_named(model: ModelSpec) -> bool:
     return isinstance(model, str) and (":" not in model or model.startswith(from_timm.PREFIX))
 
 
+def one_per_member(model: ModelSpec | Sequence[ModelSpec], members: int) -> list[ModelSpec]:
+    """From one model for all members, a list, or the command line's form of a list, which has commas."""
+    listed = [part.strip() for part in model.split(",")] if isinstance(model, str) else model
+    models: list[Any] = list(listed) if isinstance(listed, list | tuple) else [listed]
+    if len(models) not in (1, members):
+        raise AdvmsError(f"There are {len(models)} models for {members} members. Give one, or one per member.")
+    return models * (members // len(models))
+
+
 def default_model(input_shape: Sequence[int]) -> str:
     if len(input_shape) != 3 or min(input_shape[1:]) < paper.SMALLEST_SIDE:
         return "mlp"

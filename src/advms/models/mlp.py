@@ -31,7 +31,7 @@ class MLP(NamedLayers):
 
     @staticmethod
     def input_shape_of(weights: Mapping[str, Tensor]) -> tuple[int, ...] | None:
-        return tuple(weights["1.mean"].shape)
+        return tuple(weights["1.mean"].shape) if "1.mean" in weights else None
 
 
 class Standardise(nn.Module):

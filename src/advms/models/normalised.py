@@ -1,6 +1,6 @@
 """Normalisation inside a member, so that radii and bounds stay in the units of the inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -42,3 +42,18 @@ class Normalised(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         per_channel = (-1,) + (1,) * (x.ndim - 2)
         return self.model((x - self.input_mean.view(per_channel)) / self.input_std.view(per_channel))
+
+
+def normalised(model: nn.Module, mean: Statistic, std: Statistic) -> Normalised:
+    """`model` with this normalisation, in place of any that it has."""
+    if not isinstance(model, Normalised):
+        return Normalised(model, mean, std)
+    model.use(mean, std)
+    return model
+
+
+def with_stored_normalisation(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
+    """`model`, wrapped if the weights were saved from a `Normalised` around it."""
+    is_stored = {name for name in weights if not name.startswith("model.")} == {"input_mean", "input_std"}
+    has_its_own = hasattr(model, "input_mean") and not isinstance(model, Normalised)
+    return normalised(model, weights["input_mean"], weights["input_std"]) if is_stored and not has_its_own else model

@@ -45,6 +45,8 @@ class PaperCNN(NamedLayers):
     @staticmethod
     def input_shape_of(weights: Mapping[str, Tensor]) -> tuple[int, ...] | None:
         """The smallest square that fits. Pooling drops odd rows, so sides up to three pixels longer fit too."""
+        if not all(name in weights and weights[name].ndim > 1 for name in ("0.weight", "7.weight", "11.weight")):
+            return None
         cells = weights["11.weight"].shape[1] // len(weights["7.weight"])
         side = 4 * math.isqrt(cells) + 12
         return (weights["0.weight"].shape[1], side, side) if _side_after_blocks(side) ** 2 == cells else None

@@ -6,7 +6,7 @@ the folder holds one whole pool.
 
 import hashlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,21 @@ from torch import nn
 
 from advms.devices import Device, choose_device
 from advms.errors import AdvmsError, AdvmsWarning
-from advms.models import BUILT_IN, ModelSpec, build_model, describe_model, require_separate
+from advms.models import (
+    ModelSpec,
+    build_model,
+    describe_model,
+    is_named,
+    one_per_member,
+    rebuild_model,
+    require_separate,
+)
+from advms.models.normalised import Normalised, with_stored_normalisation
 from advms.pool import Pool, PoolInfo, members_and_probs
 from advms.seeds import private_global_generator
 from advms.store.config import CONFIG_NAME, MemberEntry, PoolConfig
 from advms.store.files import PathLike, encode_tensors, output_folder, write_atomically
-from advms.store.weights import fill, require_sound
+from advms.store.weights import fill, require_sound, unwrapped
 
 
 def save_pool(pool: nn.Module, path: PathLike, *, overwrite: bool = False) -> None:
@@ -51,14 +60,19 @@ def save_pool(pool: nn.Module, path: PathLike, *, overwrite: bool = False) -> No
 
 
 def load_pool(
-    path: PathLike, *, model: ModelSpec | list[ModelSpec] | None = None, seed: int | None = None, device: Device = "cpu"
+    path: PathLike,
+    *,
+    model: ModelSpec | Sequence[ModelSpec] | None = None,
+    seed: int | None = None,
+    device: Device = "cpu",
 ) -> Pool:
     """Read a pool folder, checking every file. The pool is in eval mode.
 
     Args:
         path: The folder.
         model: For an architecture of your own, a function that returns a fresh module, or
-            "package.module:function"; or a list with one per member. A folder never names code to run.
+            "package.module:function"; or a list with one per member. A folder never names code to run,
+            and loading one downloads nothing.
         seed: Makes the pool's draws repeatable, for experiments only.
         device: Where to put the members; "auto" picks the best device.
     """
@@ -72,9 +86,7 @@ def load_pool(
         if not config.members:
             raise AdvmsError(message)
         warnings.warn(message, AdvmsWarning, stacklevel=2)
-    models = model if isinstance(model, list) else [model] * len(config.members)
-    if len(models) != len(config.members):
-        raise AdvmsError(f"model lists {len(models)} architectures, but the pool has {len(config.members)} members.")
+    models = [None] * len(config.members) if model is None else one_per_member(model, len(config.members))
     members = [read_member(folder, entry, each) for entry, each in zip(config.members, models, strict=True)]
     require_separate(members)
     histories = tuple(entry.history for entry in config.members if entry.history)
@@ -109,12 +121,12 @@ def replace_config(folder: Path, config: PoolConfig) -> None:
 
 
 def write_member(folder: Path, number: int, module: nn.Module, history: dict[str, Any] | None) -> MemberEntry:
-    module = _unwrapped(module)
+    module = unwrapped(module)
     content = encode_tensors(module.state_dict())
     sha256 = hashlib.sha256(content).hexdigest()
     name = f"member-{number}-{sha256[:8]}.safetensors"
     write_atomically(folder / name, content)
-    return MemberEntry(name, sha256, describe_model(module), history)
+    return MemberEntry(name, sha256, describe_model(module.model if type(module) is Normalised else module), history)
 
 
 def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn.Module:
@@ -127,27 +139,19 @@ def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn
     except (OSError, safetensors.SafetensorError) as error:
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
     with private_global_generator(0, torch.device("cpu")):
-        return fill(_build(path, entry.architecture, model), weights, path, keep_dtypes=True)
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside torch.compile's or DataParallel's wrapper, which would prefix every key."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    inner = getattr(module, "_orig_mod", None)
-    return module if inner is None else _unwrapped(inner)
+        module = with_stored_normalisation(_build(path, entry.architecture, model), weights)
+    return fill(module, weights, path, keep_dtypes=True)
 
 
 def _build(path: Path, architecture: dict[str, Any] | None, model: ModelSpec | None) -> nn.Module:
     if architecture is None:
-        if model is None:
+        if model is None or is_named(model):
             raise AdvmsError(
                 f"{path} holds an architecture of your own. Pass model= (or --model package.module:function) "
                 "with the function that builds it."
             )
         return build_model(model)
-    # Only built-in names are accepted here: build_model would import any other.
     try:
-        return BUILT_IN[architecture["model"]](tuple(architecture["input_shape"]), architecture["classes"])
-    except (KeyError, TypeError, RuntimeError) as error:
-        raise AdvmsError(f"{CONFIG_NAME} gives {path} an unknown architecture: {architecture}.") from error
+        return rebuild_model(architecture)
+    except (AdvmsError, KeyError, TypeError, RuntimeError) as error:
+        raise AdvmsError(f"Cannot build the architecture that {CONFIG_NAME} gives {path}: {error}") from error

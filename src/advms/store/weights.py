@@ -1,55 +1,75 @@
 """Putting stored weights into a module, strictly."""
 
-import pickle
 import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from advms.errors import AdvmsError
+from advms.models.normalised import Normalised
+from advms.store.checkpoints import Weights, read_checkpoint, without_wrappers
 from advms.store.files import PathLike
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_NESTINGS = ("state_dict", "model_state_dict", "model", "net")
-# What DataParallel and torch.compile put before every name.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_MOST_NAMES_SHOWN = 3
 
 
-def load_checkpoint(module: Module, path: PathLike) -> Module:
+def load_checkpoint(module: Module, path: PathLike, *, key: str | None = None) -> Module:
     """Load a safetensors file or a PyTorch state dict into `module`, and return it in eval mode.
 
-    The weights may be nested under "state_dict", and may carry the prefixes of DataParallel and
-    `torch.compile`. Every weight must match, and no code in the file is run.
+    The weights may be nested in a training checkpoint, and may carry the prefixes of DataParallel,
+    `torch.compile` or a Lightning module. Every weight must match, and no code in the file is run.
+
+    Args:
+        module: The module to fill.
+        path: The file.
+        key: The entry that holds the weights, such as "state_dict_ema", if the file has several sets.
     """
     path = Path(path).expanduser()
-    try:
-        if path.suffix.lower() == ".safetensors":
-            content: Any = safetensors.torch.load(path.read_bytes())
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise AdvmsError(f"{path} holds more than weights, or is damaged. Save the model's state_dict().") from error
-    except Exception as error:  # A damaged file can raise anything.
-        raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
-    if isinstance(content, dict):
-        content = next((content[key] for key in _NESTINGS if isinstance(content.get(key), dict)), content)
-    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise AdvmsError(f"{path} holds no state dict, at its top or under {', '.join(_NESTINGS)}.")
-    names = {_WRAPPERS.sub("", name): name for name in module.state_dict()}
-    return fill(module, {names.get(_WRAPPERS.sub("", name), str(name)): t for name, t in content.items()}, path)
+    return fill_matching(module, read_checkpoint(path, key), path)
 
 
-def fill(module: Module, weights: dict[str, Tensor], path: Path, keep_dtypes: bool = False) -> Module:
+def fill_matching(module: Module, weights: Weights, path: Path) -> Module:
+    fill(*matched(module, weights), path)
+    return module.eval()
+
+
+def matched(module: nn.Module, weights: Weights) -> tuple[nn.Module, Weights]:
+    """The part of `module` that a checkpoint's weights are for, and the weights under that part's names."""
+    options: list[tuple[int, nn.Module, Weights]] = []
+    for part in [module.model, module] if isinstance(module, Normalised) else [module]:
+        own = part.state_dict().keys()
+        names = {without_wrappers(name): name for name in own}
+        for each in _without_shared_prefixes(weights):
+            renamed = {name if name in own else names.get(without_wrappers(name), name): t for name, t in each.items()}
+            # Two names that became one would hide a weight that does not belong.
+            renamed = renamed if len(renamed) == len(each) else each
+            options.append((len(renamed.keys() & own), part, renamed))
+    return max(options, key=lambda option: option[0])[1:]
+
+
+def fill(module: Module, weights: Weights, path: Path, keep_dtypes: bool = False) -> Module:
     try:
-        module.load_state_dict(weights, assign=keep_dtypes)
+        outcome = module.load_state_dict(weights, strict=False, assign=keep_dtypes)
+        faults = _listed("Missing:", outcome.missing_keys) + _listed("Left over:", outcome.unexpected_keys)
     except RuntimeError as error:
-        raise AdvmsError(f"The weights in {path} do not fit the model. {' '.join(str(error).split())}") from error
+        lines = [re.sub(r"torch\.Size\((.*?)\)", r"\1", line.strip()) for line in str(error).splitlines()[1:]]
+        faults = lines[:_MOST_NAMES_SHOWN] or [str(error)]
+    if faults:
+        raise AdvmsError(f"The weights in {path} do not fit the model. {' '.join(faults)}")
     require_sound(module, str(path))
     return module.eval()
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside torch.compile's or DataParallel's wrapper, which would prefix every key."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = getattr(module, "_orig_mod", None)
+    return module if inner is None else unwrapped(inner)
 
 
 def require_sound(module: nn.Module, owner: str) -> None:
@@ -59,3 +79,16 @@ def require_sound(module: nn.Module, owner: str) -> None:
         # Infinity is legitimate in buffers such as attention masks.
         if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
             raise AdvmsError(f"{owner} holds NaN or infinity in {name}.")
+
+
+def _without_shared_prefixes(weights: Weights) -> Iterator[Weights]:
+    """The weights as they are, then with one more level cut from the front while all names share it."""
+    yield weights
+    if len({name.partition(".")[0] for name in weights}) == 1 and all("." in name for name in weights):
+        yield from _without_shared_prefixes({name.partition(".")[2]: t for name, t in weights.items()})
+
+
+def _listed(fault: str, names: Collection[str]) -> list[str]:
+    shown = ", ".join(list(names)[:_MOST_NAMES_SHOWN])
+    more = f" and {len(names) - _MOST_NAMES_SHOWN} more" * (len(names) > _MOST_NAMES_SHOWN)
+    return [f"{fault} {shown}{more}."] if names else []
