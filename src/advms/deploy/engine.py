@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from advms.attacks.fastpath import batch_rows, keep_freed_memory
 from advms.attacks.logits import LogitReader, exact_reader
+from advms.deploy.probe import probe_inputs
 from advms.devices import device_of
 from advms.errors import AdvmsError
 from advms.pool import Pool, PoolInfo, members_and_probs
-from advms.seeds import generator_for
-
-_PROBE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Engine:
         self.info, self.input_shape, self.gives_scores = info, info.input_shape, gives_scores
         self._device = device_of(pool) or torch.device("cpu")
         members, probs = members_and_probs(pool)
-        probe = _probe(info, self.input_shape).to(self._device)
+        probe = probe_inputs(info, self.input_shape).to(self._device)
         readings = [exact_reader(member, probe) for member in members]
         if len(counts := {logits.shape[1] for _, logits, _ in readings}) > 1:
             raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
@@ -64,17 +62,3 @@ class _Read(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.reader(x)
-
-
-def _probe(info: PoolInfo, shape: tuple[int, ...]) -> Tensor:
-    generator = generator_for("probe")
-    if table := info.table:
-        # The ends of each column's range are valid values, which random features would not be.
-        ends = (
-            table.each(lambda column: column.low),
-            table.each(lambda c: len(c.categories) - 1 if c.categories else c.high),
-        )
-        is_low = torch.rand(_PROBE_ROWS, len(table.columns), generator=generator) < 0.5
-        return table.inputs_of(torch.where(is_low, *ends))
-    low, high = (info.threat and info.threat.bounds) or (0, 1)
-    return low + (high - low) * torch.rand(_PROBE_ROWS, *shape, generator=generator)
