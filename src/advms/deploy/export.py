@@ -168,12 +168,11 @@ def _preprocessing(info: PoolInfo, shape: tuple[int, ...]) -> dict[str, Any]:
 
 def _features(table: TableSchema) -> list[dict[str, Any]]:
     """For each input feature, its column, and either `(value - subtract) / divide_by` or `value == equals`."""
-    features = []
+    features: list[dict[str, Any]] = []
     for column, shift, scale in zip(table.columns, table.shift.tolist(), table.scale.tolist(), strict=True):
-        ways: list[dict[str, Any]] = [{"equals": name} for name in column.categories] or [
-            {"subtract": shift, "divide_by": scale}
-        ]
-        features += [{"column": column.name, **way} for way in ways]
+        features += [{"column": column.name, "equals": category} for category in column.categories]
+        if not column.categories:
+            features.append({"column": column.name, "subtract": shift, "divide_by": scale})
     return features
 
 
