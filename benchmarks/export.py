@@ -1,6 +1,6 @@
 """An exported pool beside one exported member in onnxruntime, on both of the paper's networks at M = 5.
 
-    python benchmarks/export.py
+python benchmarks/export.py
 """
 
 import argparse

@@ -45,7 +45,7 @@ def file(pool, tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "pool.onnx"
     state = torch.get_rng_state()
     done = export_onnx(pool, path)
-    assert (done.members, done.classes, done.bytes) == (3, 10, path.stat().st_size)
+    assert (done.members, done.classes, done.content) == (3, 10, path.read_bytes())
     assert pool.members[2].training and torch.equal(state, torch.get_rng_state())
     pool.eval()
     return path
@@ -98,6 +98,15 @@ def test_the_file_stands_alone_and_describes_itself(file, session):
     assert (facts["class_names"], facts["probs"]) == (list("abcdefghié"), [0.5, 0.25, 0.25])
     assert (facts["preprocessing"]["mode"], facts["threat"]["eps"]) == ("L", 0.1)
     assert b".py" + b'", line' not in file.read_bytes() and b"RandomUniform" not in file.read_bytes()
+
+
+def test_members_of_one_architecture_keep_their_own_weights(tmp_path):
+    members, x = [advms.build_model("preact-resnet", (3, 8, 8), 2) for _ in range(2)], torch.rand(2, 3, 8, 8)
+    for member in members:
+        member(x)
+    session = runtime.InferenceSession(export_onnx(Pool(members), tmp_path / "pool.onnx").content)
+    expected = torch.stack([member.eval()(x)[row] for row, member in enumerate(members)])
+    assert torch.allclose(run(session, x, [0.2, 0.7]), expected, atol=1e-5)
 
 
 def test_table_rows_can_be_encoded_from_the_metadata_alone(tmp_path):

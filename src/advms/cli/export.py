@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -32,7 +31,7 @@ def export(
         loaded = advms.load_pool(pool, model=model)
         done = export_onnx(loaded, out, input_shape=input_shape, overwrite=overwrite, progress=not quiet)
     lines = [
-        f"Wrote {done.file} ({done.bytes / 1e6:.1f} MB). In onnxruntime, its {done.members} members' logits are "
+        f"Wrote {out} ({len(done.content) / 1e6:.1f} MB). In onnxruntime, its {done.members} members' logits are "
         f"within {done.largest_difference:.1g} of PyTorch's.\n",
         f"  input   float32 (N, {', '.join(map(str, done.input_shape))})",
         "  draw    float32 (N), in [0, 1)",
@@ -40,4 +39,5 @@ def export(
         "Make draw afresh for every row from the operating system's randomness, and never let a client set it:",
         '  draw = (np.frombuffer(os.urandom(4 * len(x)), "<u4") >> 8).astype("float32") / 2**24',
     ]
-    shared.report(as_json, asdict(done), "\n".join(lines))
+    facts = {name: value for name, value in vars(done).items() if name != "content"}
+    shared.report(as_json, {"file": str(out), "bytes": len(done.content), **facts}, "\n".join(lines))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from advms.columns import TableSchema
-from advms.deploy.export_member import PlainMember
+from advms.deploy.export_member import PlainMember, Traced
 from advms.errors import AdvmsError
 from advms.models import checked_shape
 from advms.pool import Pool, PoolInfo, members_and_probs
@@ -30,15 +30,15 @@ _MOST_WEIGHT_BYTES = 2_000_000_000
 
 @dataclass(frozen=True)
 class Export:
-    """What `export_onnx` wrote.
+    """A pool in ONNX's format.
 
     Attributes:
+        content: The bytes of the file.
         members: How many are in the file. A member with probability 0 is left out.
         largest_difference: Between the file's outputs in onnxruntime and the members' in PyTorch.
     """
 
-    file: str
-    bytes: int
+    content: bytes = field(repr=False)
     members: int
     input_shape: tuple[int, ...]
     classes: int
@@ -65,16 +65,24 @@ def export_onnx(
         overwrite: Replace a file that is already there. Without it that is an error.
         progress: Show a progress bar. The default shows it on a terminal.
     """
-    modules, probs = members_and_probs(pool)
-    info = pool.info if isinstance(pool, Pool) else PoolInfo()
-    shape, path = _input_shape(info, modules[0], input_shape), Path(path).expanduser()
+    path = Path(path).expanduser()
     if path.is_dir():
         raise AdvmsError(f"{path} is a folder. Name the file to write, such as {path / 'pool.onnx'}.")
     if path.exists() and not overwrite:
         raise AdvmsError(f"{path} exists. Choose another file, or ask to overwrite.")
+    done = checked_onnx(pool, input_shape, progress)
+    write_atomically(path, done.content)
+    return done
+
+
+def checked_onnx(pool: nn.Module, input_shape: Sequence[int] | None = None, progress: bool | None = None) -> Export:
+    """What `export_onnx` writes, in memory."""
+    modules, probs = members_and_probs(pool)
+    info = pool.info if isinstance(pool, Pool) else PoolInfo()
+    shape = _input_shape(info, modules[0], input_shape)
     numbers, edges = _intervals(probs)
     _require_one_file([modules[number] for number in numbers])
-    runtime = _load_libraries()
+    runtime = load_onnxruntime()
     from onnx.helper import set_model_props
 
     from advms.deploy.export_graph import pool_model
@@ -85,17 +93,16 @@ def export_onnx(
         members = [PlainMember(modules[number], probe, number) for number in numbers]
         if len(counts := {member.classes for member in members}) > 1:
             raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
-        classes, graphs = members[0].classes, []
+        classes, graphs, traced = members[0].classes, [], Traced()
         with progress_bar("Exporting", len(members), progress) as advance:
             for member in members:
-                graphs.append(member.to_onnx(probe))
+                graphs.append(member.to_onnx(probe, traced))
                 advance(1)
         model = pool_model(graphs, edges, shape, classes)
         set_model_props(model, _metadata(info, shape, classes, [probs[number] for number in numbers]))
         content = model.SerializeToString()
         difference = _check(runtime, content, members, edges, probe)
-    write_atomically(path, content)
-    return Export(str(path), len(content), len(members), shape, classes, difference)
+    return Export(content, len(members), shape, classes, difference)
 
 
 def _input_shape(info: PoolInfo, member: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
@@ -124,7 +131,8 @@ def _require_one_file(modules: list[nn.Module]) -> None:
         )
 
 
-def _load_libraries() -> Any:
+def load_onnxruntime() -> Any:
+    """The onnxruntime module, with its telemetry off."""
     # onnxruntime reads this once, when it is imported.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
@@ -188,7 +196,7 @@ def _check(runtime: Any, content: bytes, members: list[PlainMember], edges: list
             for x, drawn in zip(inputs, batches, strict=True)
         ]
     except Exception as error:  # onnxruntime's errors share no other base.
-        raise AdvmsError(f"onnxruntime cannot run the exported pool, so nothing was written: {error}") from error
+        raise AdvmsError(f"onnxruntime cannot run the exported pool: {error}") from error
     drawn, row = np.concatenate(batches), np.concatenate([np.arange(len(each)) % rows for each in batches])
     found = np.concatenate(outputs)
     return max(
@@ -205,7 +213,7 @@ def _difference(member: PlainMember, found: Tensor, expected: Tensor) -> float:
     difference = float((found - expected).where(found != expected, 0).abs().max())
     if not difference <= _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max()):
         raise AdvmsError(
-            f"In onnxruntime, member {member.number}'s outputs differ from PyTorch's by {difference:.3g}, so nothing "
-            "was written. Its forward pass may keep state, or mix the rows of a batch."
+            f"In onnxruntime, member {member.number}'s outputs differ from PyTorch's by {difference:.3g}. "
+            "Its forward pass may keep state, or mix the rows of a batch."
         )
     return difference

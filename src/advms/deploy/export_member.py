@@ -2,20 +2,23 @@
 
 import copy
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from advms.attacks.logits import exact_reader
 from advms.errors import AdvmsError
+from advms.models import describe_model
 from advms.region import TINY
 from advms.store.weights import unwrapped
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-OPSET = 20
+Traced = dict[object, Any]
+
+_OPSET = 20
 # Anything but 0 and 1, which torch.export would take for fixed sizes.
 _TRACED_ROWS = 3
 
@@ -44,14 +47,26 @@ class PlainMember(nn.Module):
             output = torch.cat([1 - output if self.gives_probabilities else torch.zeros_like(output), output], dim=1)
         return output.clamp_min(TINY).log() if self.gives_probabilities else output
 
-    def to_onnx(self, probe: Tensor) -> "ModelProto":
+    def to_onnx(self, probe: Tensor, traced: Traced) -> "ModelProto":
+        """Tracing takes most of the time, so members of one named architecture share a program through `traced`."""
+        from onnxscript.optimizer import optimize
+
+        state, architecture = self.state_dict(), describe_model(self.member)
+        kind = architecture and repr((architecture, self.gives_probabilities, [t.shape for t in state.values()]))
         try:
             with warnings.catch_warnings(action="ignore"):
-                program = torch.onnx.export(self._captured(probe[:_TRACED_ROWS]), opset_version=OPSET, verbose=False)
+                program = traced[kind] if kind in traced else self._program(probe[:_TRACED_ROWS])
+                program.apply_weights(state)
+                model = optimize(program.model_proto)
         except Exception as error:  # Tracing fails with whatever the member's own code raises.
             raise AdvmsError(f"Member {self.number} cannot be written as ONNX: {_first_cause(error)}") from error
-        assert program is not None
-        return program.model_proto
+        if kind:
+            traced[kind] = program
+        return model
+
+    def _program(self, x: Tensor) -> Any:
+        # Optimising would merge the weights into constants of other names.
+        return torch.onnx.export(self._captured(x), opset_version=_OPSET, optimize=False, verbose=False)
 
     def _captured(self, x: Tensor) -> torch.export.ExportedProgram:
         batch = ({0: torch.export.Dim.DYNAMIC},)
