@@ -156,6 +156,7 @@ if __name__ == "__main__":
     parser.add_argument("pool")
     parser.add_argument("data")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--runtime", default="auto")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="of each contender's run under load")
     parser.add_argument("--requests", type=int, default=100_000, help="in the soak")
@@ -168,5 +169,17 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         advms.save_pool(advms.Pool(members, info=loaded.info), folder)
         for part in arguments.only:
-            with started("-m", "advms", "serve", folder, "--port", "0", "--device", "cpu", "--json") as server:
+            with started(
+                "-m",
+                "advms",
+                "serve",
+                folder,
+                "--port",
+                "0",
+                "--device",
+                "cpu",
+                "--runtime",
+                arguments.runtime,
+                "--json",
+            ) as server:
                 parts[part](folder, server, images, right_labels, arguments)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import numpy as np
 import pytest
 import torch
+import tritonclient.http as triton
 from servers import (
     HOLD,
     INFER,
@@ -182,6 +183,15 @@ def test_a_client_that_never_reads_is_cut_off(impatient):
         for _ in range(2000):
             connection.sendall(HEAD + b"Content-Length: %d\r\n\r\n" % len(body) + body)
             time.sleep(0.01)
+
+
+def test_triton_carries_on_after_its_idle_connection_is_closed(impatient):
+    tensor = triton.InferInput("input", rows(1).shape, "FP32").set_data_from_numpy(rows(1))
+    with triton.InferenceServerClient(f"127.0.0.1:{impatient.port}") as client:
+        for pause in (0, 0.7):
+            time.sleep(pause)
+            result = client.infer("advms", [tensor], headers={"Authorization": f"Bearer {TOKEN}"})
+            assert result.as_numpy("label").tolist() == true_labels(rows(1))
 
 
 def test_a_slow_model_does_not_count_against_the_client(impatient):

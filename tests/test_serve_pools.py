@@ -1,5 +1,7 @@
+import signal
 import socket
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,25 +17,26 @@ from advms.cli import main
 from advms.columns import TableSchema
 from advms.columns.column import Column
 from advms.deploy.engine import Engine
+from advms.deploy.runtimes import choose_runtime
 from advms.deploy.server import serve
 
 PROBS = (0.5, 0.3, 0.2, 0)
 # Everything that an application could seed is seeded.
 SEEDED_SERVER = f"""
-import json, random, numpy, torch
-from parts import Constant
-from advms import Pool
+import json, random, sys, numpy, torch, advms
+from parts import linear
 from advms.deploy.server import serve
 random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
-pool = Pool(map(Constant, range(4)), {PROBS}, seed=0)
-serve(pool, port=0, input_shape=[2], bounds=(-2, 2), on_ready=lambda url: print(json.dumps(dict(url=url)), flush=True))
+pool = advms.Pool([linear(torch.zeros(4, 2), answer) for answer in torch.eye(4)], {PROBS}, seed=0)
+announce = lambda url: print(json.dumps(dict(url=url)), flush=True)
+serve(pool, port=0, runtime=sys.argv[1], input_shape=[2], bounds=(-2, 2), on_ready=announce)
 """
 
 
-@pytest.fixture(scope="module")
-def twins(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("twins")
-    with Server(folder, "-c", SEEDED_SERVER) as first, Server(folder, "-c", SEEDED_SERVER) as second:
+@pytest.fixture(scope="module", params=["torch", "onnx"])
+def twins(tmp_path_factory, request):
+    start = partial(Server, tmp_path_factory.mktemp("twins"), "-c", SEEDED_SERVER, request.param)
+    with start() as first, start() as second:
         yield first, second
 
 
@@ -44,12 +47,16 @@ def binding(monkeypatch):
     class WouldBind(Exception):
         pass
 
-    def create_server(address, **_):
+    def bind(self, address):
         raise WouldBind(address[0])
 
-    monkeypatch.setattr(socket, "create_server", create_server)
+    monkeypatch.setattr(socket.socket, "bind", bind)
     monkeypatch.delenv("ADVMS_TOKEN", raising=False)
     return WouldBind
+
+
+def stop(url):
+    signal.raise_signal(signal.SIGINT)
 
 
 def draws(server, count):
@@ -110,7 +117,7 @@ def test_table_rows(tmp_path):
 def test_members_are_read_as_evaluation_reads_them(classes, change):
     [member], x, _ = linear_problem(classes=classes)
     pool = advms.Pool([change(member)]).eval()
-    engine = Engine(pool, advms.PoolInfo((20,)), gives_scores=True)
+    engine = Engine(pool, advms.PoolInfo((20,)), gives_scores=True, runtime="auto")
     answers = engine.answers(engine.logits(x.numpy()))
     assert len(set(answers.labels)) == max(classes, 2)
     assert advms.evaluate(pool, x, answers.labels, advms.Threat(0)).clean_accuracy == 1
@@ -119,12 +126,31 @@ def test_members_are_read_as_evaluation_reads_them(classes, change):
         assert np.allclose(answers.scores[:, 1:], member(x).sigmoid().detach(), atol=1e-6)
 
 
-def test_it_serves_in_eval_mode_and_gives_the_model_back(binding):
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [(lambda model: model, "onnx"), (lambda model: model.bfloat16(), "torch"), (Wrapped, "torch")],
+)
+def test_only_built_in_float32_members_go_to_onnxruntime_unasked(change, expected):
+    members = [advms.build_model("paper-cnn", (1, 16, 16), 2), change(advms.build_model("mlp", (1, 16, 16), 2))]
+    assert choose_runtime("auto", members, torch.device("cpu")) == expected
+    assert choose_runtime("auto", members, torch.device("cuda")) == "torch"
+
+
+def test_onnxruntime_gives_the_members_own_labels(sample, tmp_path):
+    member, x = advms.build_model("paper-cnn", (1, 28, 28), 10).eval(), sample.test.first(200).x
+    member[-1].bias.data -= member(x).mean(0)
+    with Server.of(advms.Pool([member]), tmp_path, "--device", "cpu") as server:
+        assert server.ask("/v2/models/advms").json["platform"] == "onnx"
+        labels = server.ask(INFER, request_for(x)).labels
+        assert labels == member(x).argmax(1).tolist() and len(set(labels)) > 5
+        assert server.log.read_text() == ""
+
+
+def test_it_serves_in_eval_mode_and_gives_the_model_back():
     modes = []
     model = nn.Sequential(linear(torch.eye(2)), nn.Dropout())
     model.register_forward_hook(lambda module, *_: modes.append(module.training))
-    with pytest.raises(binding):
-        serve(model, input_shape=[2])
+    serve(model, input_shape=[2], port=0, on_ready=stop)
     assert modes == [False] and model.training
 
 
@@ -156,20 +182,22 @@ def test_a_blank_token_does_not_open_the_server(binding, monkeypatch, token):
         (fragile_pool(), {"input_shape": [60]}, "takes inputs of shape"),
         (fragile_pool(), {"bounds": (0, 255)}, "has the bounds"),
         (fragile_pool(), {"port": 70000}, "65535"),
+        (fragile_pool(), {"runtime": "ort"}, "Unknown runtime"),
+        (fragile_pool().half(), {"runtime": "onnx"}, "float32"),
         ("runs/demo", {}, "not str"),
     ],
 )
-def test_a_mistake_stops_it_before_it_listens(binding, pool, options, cause):
+def test_a_mistake_stops_it_before_it_listens(pool, options, cause):
     with pytest.raises(advms.AdvmsError, match=cause):
-        serve(pool, **options)
+        serve(pool, on_ready=stop, **{"port": 0, **options})
 
 
 def test_a_taken_port():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(advms.AdvmsError, match="Cannot listen"):
-        serve(fragile_pool(), port=taken.getsockname()[1])
+        serve(fragile_pool(), on_ready=stop, port=taken.getsockname()[1])
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+def test_a_missing_extra_is_named(binding, monkeypatch):
     monkeypatch.delitem(sys.modules, "advms.deploy.process", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(advms.AdvmsError, match=r"needs uvicorn.*serve"):

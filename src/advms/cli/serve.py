@@ -6,13 +6,10 @@ from typing import Any
 import click
 
 from advms.cli import shared
+from advms.cli.import_ import input_shape_option
 from advms.deploy.limits import ServerLimits
 
 _LIMITS = ServerLimits()
-
-
-def _parse_shape(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    return None if text is None else tuple(click.INT(size, option, context) for size in text.split(","))
 
 
 @click.command()
@@ -20,11 +17,12 @@ def _parse_shape(context: click.Context, option: click.Parameter, text: str | No
 @click.option("--host", default="127.0.0.1", help="Address to listen on. Any but loopback needs ADVMS_TOKEN.")
 @click.option("--port", default=8000, help="Port to listen on; 0 takes a free one.")
 @click.option("--scores", is_flag=True, help="Also return probabilities, which reveal the member that answered.")
+@click.option("--runtime", default="auto", help="torch, onnx, or auto: onnx for built-in float32 models on the CPU.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback without a token.")
 @click.option(
     "--allow-host", "allowed_hosts", metavar="NAME", multiple=True, help="A name that clients without a token may use."
 )
-@click.option("--input-shape", callback=_parse_shape, help="As in 3,32,32, if the pool does not record it.")
+@input_shape_option("the pool's")
 @click.option("--bounds", type=(float, float), metavar="LOW HIGH", help="Of inputs, if the pool does not record them.")
 @click.option("--max-body-mb", type=float, default=_LIMITS.max_body_mb, help="MB per body, as sent and decompressed.")
 @click.option("--max-rows", default=_LIMITS.max_rows, help="Rows per request.")

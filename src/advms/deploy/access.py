@@ -6,6 +6,7 @@ import os
 import re
 import socket
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -46,24 +47,27 @@ class Access:
             raise Refusal(401, "Send the token as 'Authorization: Bearer TOKEN'.", {"www-authenticate": "Bearer"})
 
 
-def listen(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
-    """A listening socket. The check is on the address that is bound, whatever name stands for it."""
+def bind(host: str, port: int, *, beyond_loopback: bool) -> socket.socket:
+    """A socket that does not listen yet. The check is on the address itself, whatever name stands for it."""
     if not 0 <= port < 2**16:
         raise AdvmsError(f"The port must be from 0 to 65535, not {port}.")
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not (beyond_loopback or ipaddress.ip_address(address[0]).is_loopback):
-            raise AdvmsError(
-                f"Other machines could reach {host}, and any of them could query the pool. Set {TOKEN_VARIABLE} to a "
-                "secret, or pass --allow-anonymous (allow_anonymous=True) if something else controls access."
-            )
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise AdvmsError(f"Cannot listen on {host!r}, port {port}: {error}") from error
-    # Connections inherit this. Without it a reply's body would wait for the client to acknowledge its head.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    with ExitStack() as on_failure:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+            family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            if not (beyond_loopback or ipaddress.ip_address(address[0]).is_loopback):
+                raise AdvmsError(
+                    f"Other machines could reach {host}, and any of them could query the pool. Set {TOKEN_VARIABLE} to "
+                    "a secret, or pass --allow-anonymous (allow_anonymous=True) if something else controls access."
+                )
+            bound = on_failure.enter_context(socket.socket(family, kind, protocol))
+            # It allows a quick restart, but on Windows it would let another program take the port.
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+            bound.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise AdvmsError(f"Cannot listen on {host!r}, port {port}: {error}") from error
+        on_failure.pop_all()
+    return bound
 
 
 def _without_port(host: str) -> str:

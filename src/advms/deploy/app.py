@@ -16,13 +16,14 @@ from starlette.types import Receive, Scope, Send
 
 from advms.deploy import protocol
 from advms.deploy.access import Access
-from advms.deploy.batching import Batcher, Rows
+from advms.deploy.batching import Batcher
 from advms.deploy.bodies import SMALL_BYTES, Backlog, decompressed
 from advms.deploy.connections import has_left
 from advms.deploy.engine import Engine
 from advms.deploy.exchange import Question, json_response
 from advms.deploy.limits import Refusal, ServerLimits
 from advms.deploy.metrics import Metrics
+from advms.deploy.runtimes import Rows
 from advms.deploy.uploads import read_upload
 from advms.errors import AdvmsError
 from advms.prediction import checked_for_pool

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 from starlette.requests import ClientDisconnect
 
-Rows = NDArray[np.float32]
+from advms.deploy.runtimes import Rows
 
 
 @dataclass

@@ -28,7 +28,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def run(app: App, listener: socket.socket, client_timeout: float, on_ready: Callable[[], object]) -> None:
+def run(app: App, bound: socket.socket, client_timeout: float, on_ready: Callable[[], object]) -> None:
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -46,4 +46,4 @@ def run(app: App, listener: socket.socket, client_timeout: float, on_ready: Call
     logging.getLogger("python_multipart").setLevel(logging.ERROR)
     with app.running(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        _Server(config, on_ready).run([listener])
+        _Server(config, on_ready).run([bound])

@@ -56,7 +56,7 @@ class _Request(msgspec.Struct):
     inputs: tuple[_Input]
     id: str | int | None = None
     parameters: _Parameters | None = None
-    outputs: list[_Output] | None = None
+    outputs: Annotated[list[_Output], msgspec.Meta(max_length=32)] | None = None
 
 
 def model_metadata(engine: Engine) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def model_metadata(engine: Engine) -> dict[str, Any]:
     return {
         "name": MODEL,
         "versions": [MODEL_VERSION],
-        "platform": "pytorch",
+        "platform": engine.runtime,
         "inputs": [{"name": INPUT, "datatype": "FP32", "shape": [-1, *engine.input_shape]}],
         "outputs": [{"name": n, "datatype": _OUTPUT_DATATYPES[n], "shape": shapes[n]} for n in _offered(engine)],
         "parameters": {"class_names": [class_name(engine.info, label) for label in range(engine.classes)]},

@@ -6,10 +6,11 @@ from dataclasses import replace
 from torch import nn
 
 from advms.attacks.panel import evaluating
-from advms.deploy.access import Access, listen
+from advms.deploy.access import Access, bind
 from advms.deploy.engine import Engine
 from advms.deploy.limits import ServerLimits
-from advms.errors import AdvmsError, require_count
+from advms.errors import AdvmsError
+from advms.models import checked_shape
 from advms.pool import Pool, PoolInfo, members_and_probs
 from advms.threat import Threat
 
@@ -20,6 +21,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     scores: bool = False,
+    runtime: str = "auto",
     allow_anonymous: bool = False,
     allowed_hosts: Iterable[str] = (),
     input_shape: Sequence[int] | None = None,
@@ -37,6 +39,8 @@ def serve(
         host: The address to listen on. Any but loopback needs a token or `allow_anonymous`.
         port: The port, or 0 for a free one.
         scores: Also return each class's probability, which reveals the member that answered.
+        runtime: "torch"; "onnx", which exports the pool first and is faster on a CPU; or "auto", which is
+            "onnx" for built-in float32 members on the CPU.
         allow_anonymous: Listen beyond loopback without a token.
         allowed_hosts: Names beside `host` and localhost that clients may use when there is no token.
         input_shape: The shape of one input, if the pool does not record it.
@@ -51,12 +55,13 @@ def serve(
         raise AdvmsError(f"The server needs {error.name}. Install advms with its serve extra: '.[serve]'.") from error
     pool, limits = pool if isinstance(pool, Pool) else Pool(*members_and_probs(pool)), limits or ServerLimits()
     access = Access.from_environment([host, *([allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)])
-    with evaluating(pool):
-        app = App(Engine(pool, _completed(pool.info, input_shape, bounds), scores), access, limits)
-        with listen(host, port, beyond_loopback=allow_anonymous or access.token is not None) as listener:
-            address, port, *_ = listener.getsockname()
-            url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-            run(app, listener, limits.client_timeout, lambda: on_ready(url))
+    shape = input_shape or pool.info.input_shape or getattr(pool.members[0], "input_shape", None)
+    info = _completed(pool.info, shape, bounds)
+    with bind(host, port, beyond_loopback=allow_anonymous or access.token is not None) as bound, evaluating(pool):
+        address, port, *_ = bound.getsockname()
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        app = App(Engine(pool, info, scores, runtime), access, limits)
+        run(app, bound, limits.client_timeout, lambda: on_ready(url))
 
 
 def _completed(info: PoolInfo, shape: Sequence[int] | None, bounds: tuple[float, float] | None) -> PoolInfo:
@@ -66,11 +71,10 @@ def _completed(info: PoolInfo, shape: Sequence[int] | None, bounds: tuple[float,
             raise AdvmsError("A table has no common bounds. Its columns' rules apply.")
         info = replace(info, input_shape=(info.table.width,))
     if shape is not None:
-        for size in shape:
-            require_count("Each size in the input shape", size)
-        if info.input_shape not in (None, tuple(shape)):
-            raise AdvmsError(f"The pool takes inputs of shape {info.input_shape}, not {tuple(shape)}.")
-        info = replace(info, input_shape=tuple(shape))
+        shape = checked_shape(shape)
+        if info.input_shape not in (None, shape):
+            raise AdvmsError(f"The pool takes inputs of shape {info.input_shape}, not {shape}.")
+        info = replace(info, input_shape=shape)
     if bounds is not None:
         given = Threat(0, bounds=bounds)
         if info.threat and info.threat.bounds not in (None, given.bounds):
