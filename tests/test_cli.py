@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_a_killed_command_resumes_to_the_same_weights(training, pool, tmp_path):
 def test_json_has_the_librarys_fields(evaluation, pool, sample):
     printed, test = report(*evaluation, "--limit", 8, "--effort", "quick"), sample.test.first(8)
     result = advms.evaluate(advms.load_pool(pool, model=small_cnn), test.x, test.y, advms.Threat(0.1), effort="quick")
+    assert Path(printed.pop("report")).parent == pool / "reports"
     assert printed | {"seconds": 0} == json.loads(json.dumps(result.to_dict())) | {"seconds": 0}
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from parts import Wrapped, same_weights, small_cnn
+from parts import Wrapped, accuracy, same_weights, small_cnn
 from torch import nn
 
 import advms
@@ -69,9 +69,10 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_weights(train, two_membe
     assert not list(tmp_path.glob("checkpoint*"))
 
 
-def test_bfloat16_training_learns_and_keeps_float32_weights(train):
-    pool = train(members=1, precision="bfloat16")
-    assert pool.info.histories[0]["checks"][-1]["clean_accuracy"] > 0.4
+def test_bfloat16_training_learns_and_keeps_float32_weights(train, sample):
+    pool, exact = (train(members=1, epochs=1, batch_size=16, precision=each) for each in ("bfloat16", "float32"))
+    x, y = sample.test.x[:300], sample.test.y[:300]
+    assert accuracy(pool, x, y) > max(0.5, accuracy(exact, x, y) - 0.05)
     assert all(weight.dtype == torch.float32 for weight in pool.parameters())
 
 

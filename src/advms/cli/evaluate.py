@@ -50,6 +50,8 @@ GATE_STATUS = 3
 )
 @click.option("--save", type=Path, metavar="DIR", help="Save the result and its examples in this new folder.")
 @click.option("--png", is_flag=True, help="With --save: search on the 8-bit grid, and save PNG files too.")
+@click.option("--report", type=Path, metavar="FILE", show_default="a file in POOL/reports", help="The HTML report.")
+@click.option("--no-report", is_flag=True, help="Write no HTML report.")
 @click.option("--seed", default=0, help="Decides the search's random choices.")
 @shared.own_model_option
 @shared.device_option
@@ -67,6 +69,8 @@ def evaluate(
     minimum: float | None,
     save: Path | None,
     png: bool,
+    report: Path | None,
+    no_report: bool,
     model: str | None,
     as_json: bool,
     quiet: bool,
@@ -82,7 +86,10 @@ def evaluate(
         raise AdvmsError(f"--min-robust-accuracy is a share from 0 to 1, such as 0.85, not {minimum:g}.")
     if png and not save:
         raise AdvmsError("--png needs --save DIR.")
-    unfinished = cache_folder() / "unfinished" / digest([], sorted(click.get_current_context().params.items()))[:16]
+    if report and report.suffix.lower() not in (".html", ".htm"):
+        raise AdvmsError(f"--report names the HTML file to write, as in report.html, not {report}.")
+    run_name = digest([], sorted(click.get_current_context().params.items()))[:16]
+    unfinished = cache_folder() / "unfinished" / run_name
     options = shared.given(options)
     common = {name: options.pop(name) for name in ("seed", "device", "precision")}
     common |= {"resume": unfinished, "progress": not quiet}
@@ -116,6 +123,14 @@ def evaluate(
         if len(results) > 1:
             record[name] = [each.to_dict() for each in results]
             sections.append(layout(results))
+    if not no_report:
+        report = report or pool.expanduser() / "reports" / f"{run_name[:8]}.html"
+        try:
+            advms.write_report(report, [*curve, *beside], loaded, test.x, command=shared.this_command())
+            record["report"] = str(report)
+            sections.append(f"The report is in {report}.")
+        except AdvmsError as error:  # A read-only pool must not cost the user the figures.
+            click.echo(f"Warning: {error} Choose another place with --report FILE.", err=True)
     shared.report(as_json, record, "\n\n".join(sections))
     if minimum is not None and result.robust_accuracy < minimum - 1e-12:
         click.echo(f"Robust accuracy is {result.robust_accuracy:.2%}, below the required {minimum:.2%}.", err=True)

@@ -13,18 +13,29 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _find_models_here(context: click.Context, option: click.Parameter, model: str | None) -> str | None:
+def _find_models_here(context: click.Context, option: click.Parameter, models: tuple[str, ...]) -> str | None:
     # Unlike `python -m`, an installed command does not look for modules in the working directory.
-    if model and ":" in model:
+    if any(":" in model for model in models):
         sys.path.append(os.curdir)
-    return model
+    return ",".join(models) or None
 
 
-def model_option(help: str, default: str | None = None) -> Callable[[Command], Command]:
-    return click.option("--model", default=default, callback=_find_models_here, help=help)
+def model_option(help: str, default: str | None = None, required: bool = False) -> Callable[[Command], Command]:
+    defaults = [default] if default else []
+    return click.option(
+        "--model", multiple=True, default=defaults, required=required, callback=_find_models_here, help=help
+    )
 
 
-own_model_option = model_option("package.module:function, if the pool has an architecture of your own.")
+def worker_options(command: Command) -> Command:
+    devices = "auto, cpu, cuda, cuda:N or mps. all, or a list such as cuda:0,cuda:1, runs one worker per device."
+    cluster = click.option("--cluster", metavar="ADDRESS", help="Run on this Ray cluster, whose nodes share --out.")
+    return click.option("--device", default="auto", help=devices)(cluster(command))
+
+
+own_model_option = model_option(
+    "package.module:function, if the pool has an architecture of your own. Repeat it per member if they differ."
+)
 data_option = click.option(
     "--data", required=True, help="mnist, fashion-mnist, cifar10, fashion-sample, or the path of a data set."
 )
@@ -48,6 +59,19 @@ def report(as_json: bool, record: dict[str, Any], text: str) -> None:
 def command(*words: object) -> str:
     """A command that can be pasted into a shell."""
     return "  " + shlex.join(["advms", *map(str, words)])
+
+
+def this_command() -> str:
+    """The running command with the arguments and options that the user gave."""
+    context, words = click.get_current_context(), list[object]()
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        if context.get_parameter_source(name) is not click.core.ParameterSource.COMMANDLINE:
+            continue
+        value = context.params[name]
+        for each in value if isinstance(value, tuple) else [value]:
+            words += [parameter.opts[0]] * isinstance(parameter, click.Option) + [each] * (each is not True)
+    return command(context.command.name, *words).strip()
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,11 @@ from advms.cli import shared
 @click.option("--out", required=True, type=Path, metavar="DIR", help="The folder for the pool.")
 @click.option("--norm", default="linf", help="linf or l2.")
 @click.option("--members", default=3, help="How many members the pool has.")
-@shared.model_option("A built-in name, or package.module:function.", "paper-cnn")
+@shared.model_option(
+    "auto (by the inputs' shape), paper-cnn, mlp, preact-resnet, preact-resnet18, timm:NAME, or "
+    "package.module:function.",
+    "auto",
+)
 @click.option("--epochs", type=int, show_default="about 250,000 rows' worth, 4 to 40", help="Passes over the data.")
 @click.option("--steps", type=int, show_default="5", help="PGD steps per batch.")
 @click.option("--batch-size", type=int, show_default="64", help="Rows per weight update.")
@@ -22,19 +26,20 @@ from advms.cli import shared
 @click.option("--augment", default="auto", help="auto, none, flip, shift or flip-shift.")
 @click.option("--seed", default=0, help="Decides the weights.")
 @click.option("--overwrite", is_flag=True, help="Discard the pool in the folder and start again.")
-@shared.device_option
+@shared.worker_options
 @shared.precision_option
 @shared.json_option
 @shared.quiet_option
 def train(data: str, eps: str, norm: str, out: Path, as_json: bool, quiet: bool, **options: Any) -> None:
     """Train a pool. Run it again to resume, or with more members to grow the pool."""
+    from advms.models import is_named
     from advms.report.summary import training_table
 
     threat = advms.Threat(eps, norm)
     with shared.working():
         pool = advms.train(advms.load_data(data), threat, out=out, progress=not quiet, **shared.given(options))
 
-    own_model = ["--model", options["model"]] if ":" in options["model"] else []
+    own_model = ["--model", options["model"]] if not is_named(options["model"]) else []
     lines = [
         f"The pool is in {out}.\n",
         training_table(pool),

@@ -11,8 +11,13 @@ from advms.evaluation.trials import Hunt
 from advms.progress import Advance
 
 
-def audit(ledger: Ledger, effort: Effort, generator: torch.Generator, tally: Tally, advance: Advance) -> None:
-    """Fill the ledger with the worst examples that this effort finds. `advance` takes shares of the work."""
+def audit(
+    ledger: Ledger, effort: Effort, generator: torch.Generator, tally: Tally, advance: Advance, done_alone: Tally | None
+) -> None:
+    """Fill the ledger with the worst examples that this effort finds. `advance` takes shares of the work.
+
+    With `done_alone`, the ledger already holds the examples against each member alone.
+    """
     if ledger.region.threat.eps == 0:
         return
     hunt = Hunt(ledger, generator)
@@ -24,16 +29,17 @@ def audit(ledger: Ledger, effort: Effort, generator: torch.Generator, tally: Tal
     together = Together(hunt, effort)
     if len(members) > 1:
         together.rush()
-    alone = Alone(hunt, effort)
-    alone.screen()
-    advance(0.3)
-    tally.late_finds += alone.press()
-    advance(0.25)
-    tally.missed_by_gradients += (missed := alone.search_blind(masked))
-    advance(0.05)
+    if done_alone is None:
+        alone = Alone(hunt, effort)
+        alone.screen()
+        advance(0.3)
+        tally.late_finds += alone.press()
+        advance(0.25)
+        tally.missed_by_gradients += alone.search_blind(masked)
+        advance(0.05)
     if len(members) > 1:
         together.whittle()
         advance(0.15)
         tally.late_finds += together.press()
-        if masked or missed:
+        if masked or (done_alone or tally).missed_by_gradients:
             together.search_blind()

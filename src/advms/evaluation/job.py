@@ -30,7 +30,13 @@ from advms.threat import Threat
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`plan` is a named attack, or the effort of an audit."""
+    """One attack or audit, with its settings.
+
+    Attributes:
+        plan: A named attack, or the effort of an audit.
+        done_alone: The counts of searches that have attacked the members one by one. With it, those
+            searches are not repeated, and `earlier` must hold their examples.
+    """
 
     plan: Attack | Effort
     threat: Threat
@@ -40,6 +46,7 @@ class Evaluation:
     progress: bool | None
     targeted: bool = False
     targets: Any = None
+    done_alone: Tally | None = None
 
     def run(self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None = None) -> Result:
         """`earlier` holds examples from a smaller radius, to start from."""
@@ -48,7 +55,7 @@ class Evaluation:
         lent = borrow(
             model, x, y, self.threat, steps=steps, seed=self.seed, device=self.device, precision=self.precision
         )
-        probs, tally = members_and_probs(model)[1], Tally()
+        probs, tally = members_and_probs(model)[1], replace(self.done_alone or Tally())
         with lent as (panel, inputs, labels):
             scorer = Scorer.inspecting(panel, probe_points(inputs, self.threat, panel.device))
             targets = choose_targets(labels, panel.classes, self.targeted, self.targets, self.seed)
@@ -91,6 +98,7 @@ class Evaluation:
             labels=labels,
             targets=targets,
             evidence=evidence,
+            tally=tally,
         )
 
     def _search(self, scorer: Scorer, part: "_Part", earlier: Examples | None) -> tuple[Examples, Tally]:
@@ -99,10 +107,14 @@ class Evaluation:
         generator = generator_for(self.seed, "attack", part.rows.start)
         with private_global_generator(derive_seed(self.seed, "search", part.rows.start), panel.device):
             if isinstance(self.plan, Attack):
-                examples = _attack(self.plan, scorer, part, generator, earlier)
+                if self.done_alone and earlier:
+                    found = earlier.adversarial.to(panel.device)
+                else:
+                    found = _attack(self.plan, panel, part, generator)
+                examples = _worst_for_the_pool(found, scorer, part, earlier)
             else:
                 ledger = Ledger(scorer, part.region, part.labels, earlier)
-                audit(ledger, self.plan, generator, tally, part.advance)
+                audit(ledger, self.plan, generator, tally, part.advance, self.done_alone)
                 examples = ledger.examples()
         tally.gradients, tally.queries = (now - then for now, then in zip(_work(panel), before, strict=True))
         return examples, tally
@@ -128,12 +140,13 @@ class _Part:
         self.advance(1)
 
 
-def _attack(
-    plan: Attack, scorer: Scorer, part: _Part, generator: torch.Generator, earlier: Examples | None
-) -> Examples:
-    ticks = plan.steps * plan.restarts * (len(scorer.panel.members) if plan.rule == "arc" else 1)
-    panel = replace(scorer.panel, tick=partial(part.advance, 1 / ticks))
-    found = run_attack(plan, panel, part.region, part.labels, part.targets, generator)
+def _attack(plan: Attack, panel: Panel, part: _Part, generator: torch.Generator) -> Tensor:
+    ticks = plan.steps * plan.restarts * (len(panel.members) if plan.rule == "arc" else 1)
+    panel = replace(panel, tick=partial(part.advance, 1 / ticks))
+    return run_attack(plan, panel, part.region, part.labels, part.targets, generator)
+
+
+def _worst_for_the_pool(found: Tensor, scorer: Scorer, part: _Part, earlier: Examples | None) -> Examples:
     if part.targets is not None:
         return Examples.without_witnesses(found)
     # An attacker can always send the input itself, so each row keeps the worse of the two.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from advms.evaluation.evidence import Evidence
 from advms.evaluation.intervals import Interval, mean_and_interval
+from advms.evaluation.sanity import Tally
 from advms.evaluation.scoring import share_voting
 from advms.threat import Threat
 
@@ -73,6 +74,7 @@ class Result:
     labels: Tensor = field(repr=False)
     targets: Tensor | None = field(repr=False)
     evidence: Evidence = field(repr=False)
+    tally: Tally = field(repr=False)
 
     @property
     def adversarial(self) -> Tensor:
@@ -86,8 +88,8 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Every field but the tensors, ready for JSON."""
-        values = {item.name: getattr(self, item.name) for item in fields(self)}
-        plain = {name: value for name, value in values.items() if name not in ("labels", "targets", "evidence")}
+        hidden = ("labels", "targets", "evidence", "tally")
+        plain = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in hidden}
         return plain | {"threat": self.threat.to_dict()}
 
 

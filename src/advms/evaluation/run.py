@@ -54,7 +54,7 @@ def evaluate(
         progress: Show a progress bar. The default shows it on a terminal.
         **options: Fields of a named `Attack` to replace, such as `steps=20` or `knowledge="eot"`.
     """
-    plan = _plan(attack, effort, options, targeted or targets is not None)
+    plan = resolve_plan(attack, effort, options, targeted or targets is not None)
     evaluation = Evaluation(plan, threat, seed, device, precision, progress, targeted, targets)
     return evaluation.run(model, x, y, Journal(resume, model))
 
@@ -81,7 +81,7 @@ def robustness_curve(
     The other arguments are those of `evaluate`.
     """
     require_threat(threat)
-    plan = _plan(attack, effort, options, targeted=False)
+    plan = resolve_plan(attack, effort, options, targeted=False)
     threats = [replace(threat, eps=eps) for eps in sorted(set(map(parse_radius, radii)))]
     if not threats:
         raise AdvmsError("A curve needs at least one radius.")
@@ -108,7 +108,7 @@ def paper_attacks(
     ]
 
 
-def _plan(attack: str | Attack, effort: str, options: dict[str, Any], targeted: bool) -> Attack | Effort:
+def resolve_plan(attack: str | Attack, effort: str, options: dict[str, Any], targeted: bool) -> Attack | Effort:
     require_choice("effort", effort, EFFORTS)
     if not isinstance(attack, Attack):
         require_choice("attack", attack, ["audit", *PRESETS])

@@ -42,7 +42,7 @@ class Training:
     def input_shape(self) -> tuple[int, ...]:
         return tuple(self.data.train.stored.shape[1:])
 
-    @property
+    @cached_property
     def work_per_member(self) -> float:
         return sum(self._epoch_work(epoch) for epoch in range(self.recipe.epochs))
 
@@ -118,7 +118,9 @@ class Training:
         return [(epoch + (batch + 0.5) / self._batches) / self.recipe.epochs for batch in range(self._batches)]
 
     def _batch_work(self, done: float) -> float:
-        return _UPDATE_COST + (self.recipe.attack(done).steps if self.threat.eps else 0)
+        """In gradients of one row, which is also how evaluations are costed."""
+        steps = self.recipe.attack(done).steps if self.threat.eps else 0
+        return (_UPDATE_COST + steps) * len(self._rows[1]) / self._batches
 
     def _epoch_work(self, epoch: int) -> float:
         return sum(map(self._batch_work, self._schedule(epoch)))

@@ -11,17 +11,17 @@ _IMAGES_PER_RUN = 250_000
 _WARM_UP_SHARE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Everything that decides a member's weights, beside the data, the threat and the model."""
 
     epochs: int
-    steps: int
-    batch_size: int
-    learning_rate: float
-    ramp: float
+    steps: int = 5
+    batch_size: int = 64
+    learning_rate: float = 2e-3
+    ramp: float = 1 / 3
     augment: str
-    seed: int
+    seed: int = 0
 
     def __post_init__(self) -> None:
         for count in ("epochs", "steps", "batch_size"):

@@ -1,0 +1,148 @@
+"""Tidy records: one for each pool, attack and attack radius. Figures, reports and plans are made from them."""
+
+import csv
+import io
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+from torch import nn
+
+from advms.evaluation.intervals import Interval
+from advms.evaluation.result import Result
+from advms.report.numbers import counted
+from advms.threat import format_radius
+
+Key = TypeVar("Key", bound=Hashable)
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One evaluation of one pool. Fields that a `Result` also has mean the same.
+
+    Attributes:
+        training_radius: None if the pool was trained elsewhere.
+        memory_bytes: Of all members' weights and buffers.
+        clean_inputs: The rows behind `clean_accuracy`, which may be more than the `inputs` attacked.
+    """
+
+    training_radius: float | None
+    members: int
+    memory_bytes: int
+    attack: str
+    norm: str
+    attack_radius: float
+    inputs: int
+    clean_inputs: int
+    clean_accuracy: float
+    clean_interval: Interval
+    robust_accuracy: float
+    robust_interval: Interval
+    targeted_success_rate: float | None
+    targeted_success_interval: Interval | None
+    floor: float | None
+    switching_gain: float | None
+    switching_gain_interval: Interval | None
+    retry_accuracy: float
+    unlimited_retry_accuracy: float | None
+    warnings: tuple[str, ...]
+
+    @classmethod
+    def of(cls, result: Result, pool: nn.Module, training_radius: float | None) -> "Record":
+        tensors = (*pool.parameters(), *pool.buffers())
+        own = {
+            "training_radius": training_radius,
+            "members": len(result.probs),
+            "memory_bytes": sum(tensor.nbytes for tensor in tensors),
+            "norm": result.threat.norm,
+            "attack_radius": result.threat.eps,
+            "clean_inputs": result.inputs,
+        }
+        return cls.from_dict(result.to_dict() | own)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Record":
+        own = {field.name: values[field.name] for field in fields(cls)}
+        restored: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in own.items()}
+        return cls(**restored)
+
+    @property
+    def audited(self) -> bool:
+        return self.floor is not None
+
+    @property
+    def targeted(self) -> bool:
+        return self.targeted_success_rate is not None
+
+    @property
+    def pool(self) -> tuple[float, int]:
+        return self.training_radius or 0, self.members
+
+    @property
+    def pool_name(self) -> str:
+        trained = "" if self.training_radius is None else f" trained at {format_radius(self.training_radius)}"
+        return counted(self.members, "member") + trained
+
+    @property
+    def measure(self) -> tuple[float, Interval]:
+        """What the attack is judged by: its success rate if it is targeted, and otherwise robust accuracy."""
+        if self.targeted_success_rate is not None and self.targeted_success_interval:
+            return self.targeted_success_rate, self.targeted_success_interval
+        return self.robust_accuracy, self.robust_interval
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    groups: dict[Key, list[Record]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return groups
+
+
+def worst_per_pool(records: Sequence[Record]) -> list[Record]:
+    """Each pool's lowest robust accuracy at the largest radius: by the audit, if there was one."""
+    strongest = [r for r in records if r.audited] or [r for r in records if not r.targeted] or records
+    radius = max(record.attack_radius for record in strongest)
+    pools = grouped((r for r in strongest if r.attack_radius == radius), lambda record: record.pool)
+    return [min(pools[pool], key=lambda record: record.robust_accuracy) for pool in sorted(pools)]
+
+
+def most_robust(records: Iterable[Record]) -> Record:
+    return max(records, key=lambda r: (round(r.robust_accuracy, 9), -r.memory_bytes, r.clean_accuracy))
+
+
+def pareto_front(records: Sequence[Record]) -> list[Record]:
+    """Those that no other matches on memory, clean and robust accuracy while beating it on one."""
+    merits = [(-r.memory_bytes, round(r.clean_accuracy, 9), round(r.robust_accuracy, 9)) for r in records]
+    return [
+        record
+        for record, own in zip(records, merits, strict=True)
+        if not any(other != own and all(a >= b for a, b in zip(other, own, strict=True)) for other in merits)
+    ]
+
+
+def as_csv(records: Iterable[Record], common: dict[str, str]) -> str:
+    """`common` holds columns that are the same in every row."""
+    rows = [{name: _inert(value) for name, value in (common | _flat(record)).items()} for record in records]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _flat(record: Record) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for name, value in asdict(record).items():
+        if name.endswith("_interval"):
+            stem = name.removesuffix("interval")
+            columns[f"{stem}low"], columns[f"{stem}high"] = value or (None, None)
+        else:
+            columns[name] = " ".join(value) if name == "warnings" else value
+    return columns
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
