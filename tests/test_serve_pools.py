@@ -143,6 +143,7 @@ def test_onnxruntime_gives_the_members_own_labels(sample, tmp_path):
         assert server.ask("/v2/models/advms").json["platform"] == "onnx"
         labels = server.ask(INFER, request_for(x)).labels
         assert labels == member(x).argmax(1).tolist() and len(set(labels)) > 5
+        assert "bounds are [0, 1]" in server.ask(INFER, request_for(x[:1] * 255)).error()
         assert server.log.read_text() == ""
 
 

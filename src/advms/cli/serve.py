@@ -23,7 +23,13 @@ _LIMITS = ServerLimits()
     "--allow-host", "allowed_hosts", metavar="NAME", multiple=True, help="A name that clients without a token may use."
 )
 @input_shape_option("the pool's")
-@click.option("--bounds", type=(float, float), metavar="LOW HIGH", help="Of inputs, if the pool does not record them.")
+@click.option(
+    "--bounds",
+    type=(float, float),
+    metavar="LOW HIGH",
+    show_default="the pool's, or 0 1 for images",
+    help="The least and greatest input value.",
+)
 @click.option("--max-body-mb", type=float, default=_LIMITS.max_body_mb, help="MB per body, as sent and decompressed.")
 @click.option("--max-rows", default=_LIMITS.max_rows, help="Rows per request.")
 @click.option("--max-megapixels", type=float, default=_LIMITS.max_megapixels, help="Megapixels per image file.")

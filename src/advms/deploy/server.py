@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from advms.attacks.panel import evaluating
+from advms.data.images import is_image_shape
 from advms.deploy.access import Access, bind
 from advms.deploy.engine import Engine
 from advms.deploy.limits import ServerLimits
@@ -44,7 +45,8 @@ def serve(
         allow_anonymous: Listen beyond loopback without a token.
         allowed_hosts: Names beside `host` and localhost that clients may use when there is no token.
         input_shape: The shape of one input, if the pool does not record it.
-        bounds: The lowest and highest input value, if the pool does not record them.
+        bounds: The lowest and highest input value, if the pool does not record them. For images the
+            default is (0, 1).
         limits: The limits on each request and on the queue.
         on_ready: Called with the server's URL once it answers.
     """
@@ -75,6 +77,9 @@ def _completed(info: PoolInfo, shape: Sequence[int] | None, bounds: tuple[float,
         if info.input_shape not in (None, shape):
             raise AdvmsError(f"The pool takes inputs of shape {info.input_shape}, not {shape}.")
         info = replace(info, input_shape=shape)
+    # An audit assumes these unless it is told otherwise, and they catch pixels that were not divided by 255.
+    if bounds is None and info.threat is None and info.input_shape and is_image_shape(info.input_shape):
+        bounds = (0, 1)
     if bounds is not None:
         given = Threat(0, bounds=bounds)
         if info.threat and info.threat.bounds not in (None, given.bounds):
