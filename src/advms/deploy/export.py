@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from advms.columns import TableSchema
 from advms.deploy.export_member import PlainMember, Traced
+from advms.deploy.probe import probe_inputs
 from advms.errors import AdvmsError
 from advms.models import checked_shape
 from advms.pool import Pool, PoolInfo, members_and_probs
@@ -21,7 +22,6 @@ from advms.progress import progress_bar
 from advms.seeds import private_global_generator
 from advms.store.files import PathLike, write_atomically
 
-_PROBE_ROWS = 8
 # As a share of the largest logit. Float32 kernels differ by about a millionth.
 _TOLERANCE = 1e-3
 # Protocol Buffers allow 2 GiB, and the graph needs some of that.
@@ -88,8 +88,7 @@ def checked_onnx(pool: nn.Module, input_shape: Sequence[int] | None = None, prog
     from advms.deploy.export_graph import pool_model
 
     with torch.inference_mode(False), torch.no_grad(), private_global_generator(0, torch.device("cpu")):
-        low, high = (info.threat and info.threat.bounds) or (0, 1)
-        probe = low + (high - low) * torch.rand(_PROBE_ROWS, *shape)
+        probe = probe_inputs(info, shape)
         members = [PlainMember(modules[number], probe, number) for number in numbers]
         if len(counts := {member.classes for member in members}) > 1:
             raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
