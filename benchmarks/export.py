@@ -14,7 +14,6 @@ import torch
 from common import alternate, machine
 
 import advms
-from advms.deploy.export import export_onnx
 
 MEMBERS = 5
 
@@ -37,7 +36,7 @@ def run_pool(session, x):
 
 def compare(shape, folder, runs):
     members = [advms.build_model("paper-cnn", shape, 10).eval() for _ in range(MEMBERS)]
-    export_onnx(advms.Pool(members), folder / "pool.onnx", overwrite=True)
+    advms.export_onnx(advms.Pool(members), folder / "pool.onnx", overwrite=True)
     # The baseline is PyTorch's own export, with no routing around it.
     options = {"dynamic_shapes": ({0: torch.export.Dim.DYNAMIC},), "input_names": ["input"], "verbose": False}
     torch.onnx.export(members[0], (torch.rand(3, *shape),), folder / "member.onnx", **options)

@@ -9,11 +9,10 @@ from parts import Constant, Wrapped, small_cnn
 from torch import nn
 
 import advms
-from advms import AdvmsError, Pool, PoolInfo, Threat
+from advms import AdvmsError, Pool, PoolInfo, Threat, export_onnx
 from advms.cli import main
 from advms.columns import TableSchema
 from advms.columns.column import Column
-from advms.deploy.export import export_onnx
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx = pytest.importorskip("onnx")

@@ -12,9 +12,8 @@ from parts import same_weights, small_cnn
 from torch import nn
 
 import advms
-from advms import AdvmsError, Threat
+from advms import AdvmsError, Threat, import_pool
 from advms.cli import main
-from advms.store.importing import import_pool
 
 
 @pytest.fixture
@@ -167,7 +166,8 @@ def test_one_model_twice_is_no_pool(saved):
 def test_the_command_imports_different_architectures(saved, tmp_path):
     sources = [advms.build_model(name, (1, 28, 28), 10).eval() for name in ("mlp", "paper-cnn")] + [small_cnn().eval()]
     paths = [saved(source, name) for source, name in zip(sources, ("a.pth", "b.safetensors", "c.ckpt"), strict=True)]
-    words = ["import", *map(str, paths), "--model", "mlp,paper-cnn,parts:small_cnn", "--out", str(tmp_path / "pool")]
+    words = ["import", *map(str, paths), "--out", str(tmp_path / "pool")]
+    words += ["--model", "mlp", "--model", "paper-cnn", "--model", "parts:small_cnn"]
     words += ["--class-names", ", ".join("abcdefghij"), "--eps", "8/255", "--probs", "0.5,0.25,0.25"]
     assert json.loads(CliRunner().invoke(main, [*words, "--json"]).stdout)["input_shape"] == [1, 28, 28]
     pool, x = advms.load_pool(tmp_path / "pool", model=small_cnn), torch.rand(2, 1, 28, 28)

@@ -6,8 +6,7 @@ import torch
 from parts import same_weights
 
 import advms
-from advms import AdvmsError, Data, Threat
-from advms.store.importing import import_pool
+from advms import AdvmsError, Data, Threat, import_pool
 
 timm = pytest.importorskip("timm")
 
@@ -70,9 +69,7 @@ def test_timms_own_checkpoints_are_imported(name, options, hub, tmp_path):
 
 def test_a_transformer_is_exported(tmp_path):
     pytest.importorskip("onnxscript")
-    from advms.deploy.export import export_onnx
-
-    done = export_onnx(advms.build_model("timm:test_vit.untrained", SHAPE, 4), tmp_path / "pool.onnx")
+    done = advms.export_onnx(advms.build_model("timm:test_vit.untrained", SHAPE, 4), tmp_path / "pool.onnx")
     assert (done.input_shape, done.classes) == (SHAPE, 4) and done.largest_difference < 1e-5
 
 

@@ -25,11 +25,9 @@ def export(
     quiet: bool,
 ) -> None:
     """Write a pool as one ONNX file, checked in onnxruntime against every member."""
-    from advms.deploy.export import export_onnx
-
     with shared.working():
         loaded = advms.load_pool(pool, model=model)
-        done = export_onnx(loaded, out, input_shape=input_shape, overwrite=overwrite, progress=not quiet)
+        done = advms.export_onnx(loaded, out, input_shape=input_shape, overwrite=overwrite, progress=not quiet)
     lines = [
         f"Wrote {out} ({len(done.content) / 1e6:.1f} MB). In onnxruntime, its {done.members} members' logits are "
         f"within {done.largest_difference:.1g} of PyTorch's.\n",

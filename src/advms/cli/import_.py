@@ -27,7 +27,8 @@ def input_shape_option(default: str) -> Callable[[shared.Command], shared.Comman
 @click.argument("checkpoints", type=Path, nargs=-1, required=True)
 @shared.model_option(
     "paper-cnn, mlp, preact-resnet, preact-resnet18, timm:NAME or package.module:function. "
-    "Repeat it per checkpoint if they differ."
+    "Repeat it per checkpoint if they differ.",
+    required=True,
 )
 @click.option("--out", required=True, type=Path, metavar="DIR", help="The folder for the pool.")
 @input_shape_option("read from paper-cnn and mlp weights")
@@ -48,7 +49,7 @@ def input_shape_option(default: str) -> Callable[[shared.Command], shared.Comman
 @shared.json_option
 def import_(
     checkpoints: tuple[Path, ...],
-    model: str | None,
+    model: str,
     out: Path,
     eps: str,
     norm: str,
@@ -59,12 +60,9 @@ def import_(
     """Make a pool from safetensors files or PyTorch state dicts, one per member. No code in them is run."""
     from advms.models import is_named, one_per_member
     from advms.report.summary import table
-    from advms.store.importing import import_pool
 
-    if not model:
-        raise click.MissingParameter(param_hint="'--model'", param_type="option")
     with shared.working():
-        pool = import_pool(checkpoints, model, threat=advms.Threat(eps, norm, bounds), out=out, **options)
+        pool = advms.import_pool(checkpoints, model, threat=advms.Threat(eps, norm, bounds), out=out, **options)
 
     models = one_per_member(model, len(checkpoints))
     sizes = [sum(weight.numel() for weight in member.parameters()) for member in pool.members]
