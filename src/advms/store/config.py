@@ -9,6 +9,7 @@ from typing import Any
 from advms.columns import TableSchema
 from advms.errors import AdvmsError
 from advms.store.files import write_atomically
+from advms.store.formats import read_document, stamped
 from advms.threat import Threat
 
 FORMAT = "advms-pool"
@@ -43,7 +44,7 @@ class PoolConfig:
         self.table = self.table or (self.threat.table if self.threat else None)
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(replace(self, threat=None, table=None))}
+        content = stamped(FORMAT, FORMAT_VERSION, asdict(replace(self, threat=None, table=None)))
         content["threat"] = self.threat and replace(self.threat, table=None).to_dict()
         content["table"] = self.table and self.table.to_dict()
         write_atomically(folder / CONFIG_NAME, (json.dumps(content, indent=2) + "\n").encode())
@@ -53,15 +54,7 @@ class PoolConfig:
         path = folder / CONFIG_NAME
         if not path.is_file():
             raise AdvmsError(f"There is no pool at {folder}: {path} does not exist.")
-        try:
-            content = json.loads(path.read_bytes())
-            if content.get("format") != FORMAT:
-                raise ValueError("it belongs to another program")
-            if content["format_version"] != FORMAT_VERSION:
-                raise ValueError(
-                    f"it has format version {content['format_version']}, and this advms reads version "
-                    f"{FORMAT_VERSION}. Upgrade advms"
-                )
+        with read_document(path, FORMAT, FORMAT_VERSION, "a pool's description") as content:
             table = TableSchema.from_dict(content["table"]) if content.get("table") else None
             return cls(
                 input_shape=_optional_tuple(content["input_shape"], int),
@@ -73,9 +66,6 @@ class PoolConfig:
                 members=[MemberEntry(**member) for member in content["members"]],
                 table=table,
             )
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise AdvmsError(f"Cannot read {path} as a pool's description: {cause}.") from error
 
 
 def _optional_tuple(values: list[Any] | None, kind: type) -> tuple[Any, ...] | None:

@@ -129,14 +129,22 @@ def write_member(folder: Path, number: int, module: nn.Module, history: dict[str
     return MemberEntry(name, sha256, describe_model(module.model if type(module) is Normalised else module), history)
 
 
-def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn.Module:
+def verified_content(folder: Path, entry: MemberEntry) -> bytes:
     path = folder / entry.file
     try:
         content = path.read_bytes()
-        if hashlib.sha256(content).hexdigest() != entry.sha256:
-            raise AdvmsError(f"{path} is damaged or is another file: its SHA-256 is not the one in {CONFIG_NAME}.")
-        weights = safetensors.torch.load(content)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
+        raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
+    if hashlib.sha256(content).hexdigest() != entry.sha256:
+        raise AdvmsError(f"{path} is damaged or is another file: its SHA-256 is not the one in {CONFIG_NAME}.")
+    return content
+
+
+def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn.Module:
+    path = folder / entry.file
+    try:
+        weights = safetensors.torch.load(verified_content(folder, entry))
+    except safetensors.SafetensorError as error:
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
     with private_global_generator(0, torch.device("cpu")):
         module = with_stored_normalisation(_build(path, entry.architecture, model), weights)

@@ -55,10 +55,10 @@ class PoolBuild:
             self.config.write(self._folder)
             _checkpoint_path(self._folder, self.config, number).unlink()
 
-    def warn_of_faults(self) -> None:
+    def warn_of_faults(self, of_pool: str = "") -> None:
         for number, history in enumerate(self._histories):
             if fault := Check(**history["checks"][history["best_epoch"] - 1]).fault:
-                warnings.warn(f"Member {number} {fault}.", AdvmsWarning, stacklevel=3)
+                warnings.warn(f"Member {number}{of_pool} {fault}.", AdvmsWarning, stacklevel=3)
 
     def pool(self) -> Pool:
         config = self.config
