@@ -18,18 +18,16 @@ from advms.columns import TableSchema
 from advms.columns.column import Column
 from advms.deploy.engine import Engine
 from advms.deploy.runtimes import choose_runtime
-from advms.deploy.server import serve
 
 PROBS = (0.5, 0.3, 0.2, 0)
 # Everything that an application could seed is seeded.
 SEEDED_SERVER = f"""
 import json, random, sys, numpy, torch, advms
 from parts import linear
-from advms.deploy.server import serve
 random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
 pool = advms.Pool([linear(torch.zeros(4, 2), answer) for answer in torch.eye(4)], {PROBS}, seed=0)
 announce = lambda url: print(json.dumps(dict(url=url)), flush=True)
-serve(pool, port=0, runtime=sys.argv[1], input_shape=[2], bounds=(-2, 2), on_ready=announce)
+advms.serve(pool, port=0, runtime=sys.argv[1], input_shape=[2], bounds=(-2, 2), on_ready=announce)
 """
 
 
@@ -151,26 +149,26 @@ def test_it_serves_in_eval_mode_and_gives_the_model_back():
     modes = []
     model = nn.Sequential(linear(torch.eye(2)), nn.Dropout())
     model.register_forward_hook(lambda module, *_: modes.append(module.training))
-    serve(model, input_shape=[2], port=0, on_ready=stop)
+    advms.serve(model, input_shape=[2], port=0, on_ready=stop)
     assert modes == [False] and model.training
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1"])
 def test_beyond_loopback_needs_a_token_or_the_flag(binding, monkeypatch, host):
     with pytest.raises(advms.AdvmsError, match=r"ADVMS_TOKEN.*--allow-anonymous"):
-        serve(fragile_pool(), host=host)
+        advms.serve(fragile_pool(), host=host)
     with pytest.raises(binding):
-        serve(fragile_pool(), host=host, allow_anonymous=True)
+        advms.serve(fragile_pool(), host=host, allow_anonymous=True)
     monkeypatch.setenv("ADVMS_TOKEN", "secret\n")
     with pytest.raises(binding):
-        serve(fragile_pool(), host=host)
+        advms.serve(fragile_pool(), host=host)
 
 
 @pytest.mark.parametrize("token", ["", " ", "two words"])
 def test_a_blank_token_does_not_open_the_server(binding, monkeypatch, token):
     monkeypatch.setenv("ADVMS_TOKEN", token)
     with pytest.raises(advms.AdvmsError, match="ADVMS_TOKEN is set"):
-        serve(fragile_pool())
+        advms.serve(fragile_pool())
 
 
 @pytest.mark.parametrize(
@@ -190,19 +188,19 @@ def test_a_blank_token_does_not_open_the_server(binding, monkeypatch, token):
 )
 def test_a_mistake_stops_it_before_it_listens(pool, options, cause):
     with pytest.raises(advms.AdvmsError, match=cause):
-        serve(pool, on_ready=stop, **{"port": 0, **options})
+        advms.serve(pool, on_ready=stop, **{"port": 0, **options})
 
 
 def test_a_taken_port():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(advms.AdvmsError, match="Cannot listen"):
-        serve(fragile_pool(), on_ready=stop, port=taken.getsockname()[1])
+        advms.serve(fragile_pool(), on_ready=stop, port=taken.getsockname()[1])
 
 
 def test_a_missing_extra_is_named(binding, monkeypatch):
     monkeypatch.delitem(sys.modules, "advms.deploy.process", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(advms.AdvmsError, match=r"needs uvicorn.*serve"):
-        serve(fragile_pool())
+        advms.serve(fragile_pool())
 
 
 def test_the_command_refuses_a_damaged_pool_and_bad_limits(binding, tmp_path):

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+import advms
 from advms.cli import shared
 from advms.cli.import_ import input_shape_option
 from advms.deploy.limits import ServerLimits
@@ -50,9 +51,6 @@ def serve(pool: Path, model: str | None, device: str, as_json: bool, **options: 
 
     If ADVMS_TOKEN is set, clients must send it as a bearer token.
     """
-    from advms.deploy.server import serve as serve_pool
-    from advms.store.folder import load_pool
-
     limits, stdout = ServerLimits(**{name: options.pop(name) for name in vars(_LIMITS)}), sys.stdout
 
     def announce(url: str) -> None:
@@ -60,4 +58,4 @@ def serve(pool: Path, model: str | None, device: str, as_json: bool, **options: 
         click.echo(json.dumps({"url": url}) if as_json else f"Serving {pool} at {url}. Ctrl-C stops it.", stdout)
 
     with shared.working():
-        serve_pool(load_pool(pool, model=model, device=device), limits=limits, on_ready=announce, **options)
+        advms.serve(advms.load_pool(pool, model=model, device=device), limits=limits, on_ready=announce, **options)
