@@ -1,5 +1,6 @@
 import pytest
 import torch
+from studies import STUDY, linear_model, points
 
 import advms
 
@@ -13,3 +14,9 @@ def private_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def sample():
     return advms.load_data("fashion-sample")
+
+
+@pytest.fixture(scope="session")
+def finished_sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    return folder, advms.sweep(STUDY, folder, data=points(), model=linear_model)

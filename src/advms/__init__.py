@@ -30,11 +30,19 @@ if TYPE_CHECKING:
     from advms.prediction import predict as predict
     from advms.report.evidence import save_evidence as save_evidence
     from advms.report.page import write_report as write_report
+    from advms.report.records import Record as Record
     from advms.report.summary import summary as summary
     from advms.store.folder import load_pool as load_pool
     from advms.store.folder import save_pool as save_pool
     from advms.store.importing import import_pool as import_pool
     from advms.store.weights import load_checkpoint as load_checkpoint
+    from advms.studies.planner import Plan as Plan
+    from advms.studies.planner import plan as plan
+    from advms.studies.results import StudyResults as StudyResults
+    from advms.studies.results import load_results as load_results
+    from advms.studies.run import PendingJob as PendingJob
+    from advms.studies.run import estimate_sweep as estimate_sweep
+    from advms.studies.run import sweep as sweep
     from advms.threat import Threat as Threat
     from advms.training.run import train as train
 
@@ -58,10 +66,14 @@ _HOMES = {
     "prediction": ["Prediction", "predict"],
     "report.evidence": ["save_evidence"],
     "report.page": ["write_report"],
+    "report.records": ["Record"],
     "report.summary": ["summary"],
     "store.folder": ["load_pool", "save_pool"],
     "store.importing": ["import_pool"],
     "store.weights": ["load_checkpoint"],
+    "studies.planner": ["Plan", "plan"],
+    "studies.results": ["StudyResults", "load_results"],
+    "studies.run": ["PendingJob", "estimate_sweep", "sweep"],
     "threat": ["Threat"],
     "training.run": ["train"],
 }

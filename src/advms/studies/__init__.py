@@ -1,0 +1,1 @@
+"""Sweeps over training radii, pool sizes and attacks, and choosing a pool from one."""

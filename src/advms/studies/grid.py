@@ -1,0 +1,89 @@
+"""A study laid out in a folder: its trainings, and the jobs behind each cell."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from advms.attacks.presets import Attack
+from advms.data.dataset import Data
+from advms.errors import AdvmsError
+from advms.evaluation.intervals import mean_and_interval
+from advms.inputs import checked_inputs
+from advms.models import ModelSpec
+from advms.report.records import Record
+from advms.store.config import PoolConfig
+from advms.store.files import digest
+from advms.studies.jobs import AloneJob, Bench, CellJob, CleanJob, Members
+from advms.studies.study import Study
+from advms.studies.tables import within
+from advms.threat import Threat
+from advms.training.request import checked_training, wanted_config
+
+EvaluationJob = CleanJob | AloneJob | CellJob
+
+
+class Grid:
+    """Making one checks the whole study against the data and the model, and writes nothing."""
+
+    def __init__(self, study: Study, data: Data, model: ModelSpec, folder: Path, device: torch.device) -> None:
+        self.study, settings = study, study.settings
+        seed, precision, test = settings["seed"], settings["precision"], data.test_split_for(data.class_names)
+        self._attacked, self._clean = (
+            Bench(folder, rows.x.clone(), rows.y.clone(), model, seed, precision)
+            for rows in (test.first(settings["limit"]), test.first(settings["clean_limit"]))
+        )
+        self._threat = Threat(0, settings["norm"], settings.get("bounds", (0, 1)))
+        with within("training_radii"):
+            threats = {radius: replace(self._threat, eps=radius) for radius in study.pool_sizes}
+        options = {"seed": seed, **settings["training"]}
+        self.trainings = {
+            radius: checked_training(data, threat, model, device, precision, **options)
+            for radius, threat in threats.items()
+        }
+        self.wanted = {radius: wanted_config(each, study.pool_sizes[radius]) for radius, each in self.trainings.items()}
+        self.folders = {radius: folder / "pools" / _pool_name(radius, each) for radius, each in self.wanted.items()}
+        with within("attack_radii"):
+            self.hardest = replace(
+                next(iter(self.trainings.values())).threat, eps=max(cell.attack_radius for cell in study.cells)
+            )
+            for bench in (self._attacked, self._clean):
+                checked_inputs(bench.x, self.hardest)
+        if any(isinstance(cell.plan, Attack) and cell.plan.rule == "arc" and cell.targeted for cell in study.cells):
+            raise AdvmsError("ARC has no targeted form.")
+
+    def stages(self, configs: Mapping[float, PoolConfig]) -> list[list[EvaluationJob]]:
+        """The jobs that have no file yet. The second stage reads the first's examples."""
+        pairs = self._jobs(configs)
+        cells = [cell for cell, _ in pairs]
+        first: list[EvaluationJob] = [job for _, cleans in pairs for job in cleans]
+        first += [job for cell in cells if not cell.path.exists() for job in cell.needs]
+        first += [cell for cell in cells if not cell.needs]
+        second: list[EvaluationJob] = [cell for cell in cells if cell.needs]
+        return [[job for job in dict.fromkeys(stage) if not job.path.exists()] for stage in (first, second)]
+
+    def outcomes(self, configs: Mapping[float, PoolConfig]) -> dict[Record, list[dict[str, Any]]]:
+        """Each cell's record and gallery."""
+        pairs, outcomes = self._jobs(configs), {}
+        right = {job: job.right().double() for job in {job for _, cleans in pairs for job in cleans}}
+        for cell, (job, cleans) in zip(self.study.cells, pairs, strict=True):
+            record, examples = job.outcome()
+            accuracy, interval = mean_and_interval(torch.stack([right[each] for each in cleans]).mean(0))
+            record = replace(record, attack=cell.label, clean_accuracy=accuracy, clean_interval=interval)
+            outcomes[replace(record, clean_inputs=len(self._clean.y))] = examples
+        return outcomes
+
+    def _jobs(self, configs: Mapping[float, PoolConfig]) -> list[tuple[CellJob, list[CleanJob]]]:
+        pairs = []
+        for cell in self.study.cells:
+            members = Members(self.folders[cell.training_radius], range(cell.members), configs[cell.training_radius])
+            threat = replace(self._threat, eps=cell.attack_radius)
+            cleans = [CleanJob.of(self._clean, member, threat) for member in members.each_alone()]
+            pairs.append((CellJob.of(self._attacked, members, cell.plan, cell.targeted, threat), cleans))
+        return pairs
+
+
+def _pool_name(radius: float, config: PoolConfig) -> str:
+    return f"eps-{radius:.4g}-{digest([], (config.threat, config.training, config.class_names))[:12]}"

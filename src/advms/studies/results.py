@@ -1,0 +1,55 @@
+"""`results.json`: what a finished sweep measured, and which weights it measured."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from advms.errors import AdvmsError
+from advms.report.records import Record
+from advms.store.files import PathLike
+from advms.store.formats import read_document, stamped
+
+RESULTS_NAME = "results.json"
+FORMAT, FORMAT_VERSION = "advms-study", 1
+
+
+@dataclass(frozen=True)
+class TrainedPool:
+    """The members trained at one radius. `folder` is relative to the study's."""
+
+    training_radius: float
+    folder: str
+    sha256: list[str]
+
+
+@dataclass(frozen=True)
+class StudyResults:
+    """What a sweep found.
+
+    Attributes:
+        settings: The study, with its defaults filled in.
+        pools: The members behind the records, for each training radius.
+        records: One for each pool, attack and attack radius.
+    """
+
+    settings: dict[str, Any]
+    pools: tuple[TrainedPool, ...]
+    records: tuple[Record, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        return stamped(FORMAT, FORMAT_VERSION, asdict(self))
+
+    def encoded(self) -> bytes:
+        return (json.dumps(self.to_dict(), indent=1) + "\n").encode()
+
+
+def load_results(path: PathLike) -> StudyResults:
+    """Read the results of the last sweep that finished in a folder."""
+    file = Path(path).expanduser() / RESULTS_NAME
+    if not file.is_file():
+        raise AdvmsError(f"There is no finished sweep in {file.parent}: {file} does not exist.")
+    with read_document(file, FORMAT, FORMAT_VERSION, "a sweep's results") as content:
+        pools = tuple(TrainedPool(**pool) for pool in content["pools"])
+        return StudyResults(dict(content["settings"]), pools, tuple(map(Record.from_dict, content["records"])))
