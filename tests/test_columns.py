@@ -91,7 +91,7 @@ def test_rows_are_encoded_by_name_and_decoded_again():
         ({"rate": math.nan}, "is empty"),
         ({"rate": "inf"}, "not a finite number"),
         ({"rate": 1e300}, "not a finite number"),
-        ({"rate": 10**400}, "not a number"),
+        ({"rate": 10**400}, "not a finite number"),
         ({"rate": [1]}, "not a number"),
         ({"rate": {}}, "not a number"),
         ({"proto": "x" * 999}, "unknown category 'x{60}'"),

@@ -119,7 +119,6 @@ def test_parquet_shards_are_joined_and_numbered_as_in_training(tmp_path):
     [
         ([0, None], None, "Row 1 of"),
         ([0, 1], b"junk", "row 1 of"),
-        ([0, 1], encoded(Image.new("L", (5, 5))), "row 1 of"),
     ],
 )
 def test_a_bad_parquet_row_is_named(tmp_path, labels, second, message):

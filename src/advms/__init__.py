@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from advms.data.dataset import Data as Data
     from advms.data.dataset import Split as Split
     from advms.data.loading import load_data as load_data
+    from advms.data.loading import load_test_split as load_test_split
     from advms.demonstration import demo as demo
     from advms.deploy.export import export_onnx as export_onnx
     from advms.deploy.limits import ServerLimits as ServerLimits
@@ -52,7 +53,7 @@ _HOMES = {
     "attacks.run": ["attack"],
     "columns": ["TableSchema"],
     "data.dataset": ["Data", "Split"],
-    "data.loading": ["load_data"],
+    "data.loading": ["load_data", "load_test_split"],
     "demonstration": ["demo"],
     "deploy.export": ["export_onnx"],
     "deploy.limits": ["ServerLimits"],

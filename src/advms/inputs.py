@@ -23,7 +23,7 @@ def as_tensor(values: Any, what: str) -> Tensor:
         raise AdvmsError(f"The {what} must be a tensor or an array of numbers: {error}") from error
 
 
-def checked_inputs(values: Any, threat: Threat | None) -> Tensor:
+def checked_inputs(values: Any, threat: Threat | None, first_row: int = 0) -> Tensor:
     """A float32 batch with no NaN, inside the threat's bounds. It may share the caller's memory."""
     x = as_tensor(values, "inputs")
     if x.numel() == 0:
@@ -33,7 +33,7 @@ def checked_inputs(values: Any, threat: Threat | None) -> Tensor:
     x = x.float()
     least, most = float(x.min()), float(x.max())
     if not math.isfinite(least + most):
-        raise AdvmsError(f"Input row {_first(~x.isfinite().flatten(1).all(1))} holds NaN or infinity.")
+        raise AdvmsError(f"Input row {first_row + _first(~x.isfinite().flatten(1).all(1))} holds NaN or infinity.")
     if threat is None:
         return x
     if threat.table:
@@ -45,7 +45,7 @@ def checked_inputs(values: Any, threat: Threat | None) -> Tensor:
         raise AdvmsError(
             f"The inputs range over [{least:.4g}, {most:.4g}], but the bounds are [{low:g}, {high:g}]. "
             "Divide 8-bit pixels by 255 and put any normalisation inside the model, or give the "
-            "threat the true bounds."
+            "threat the true bounds (--bounds)."
         )
     diameter = (high - low) * math.sqrt(x[0].numel())
     if threat.eps > diameter:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from advms.attacks.logits import exact_reader
 from advms.attacks.panel import evaluating
-from advms.data.files import read_inputs
+from advms.data.files import input_files, read_inputs
 from advms.devices import device_of
 from advms.errors import AdvmsError
 from advms.inputs import checked_inputs
@@ -33,16 +33,18 @@ class Prediction:
     name: str
 
 
-def predict(pool: Pool, files: PathLike | Iterable[PathLike]) -> list[Prediction]:
-    """Classify images and `.npy` arrays, each input with its own freshly drawn member.
+def predict(pool: Pool, files: PathLike | Iterable[PathLike], *, decimal: str | None = None) -> list[Prediction]:
+    """Classify images, folders of images, arrays and tables, each input with its own freshly drawn member.
 
     Images are turned upright, and converted and resized to the pool's input shape. An array holds
-    one input or a batch: uint8 pixels, or floats in the pool's own units.
+    one input or a batch: uint8 pixels, or floats in the pool's own units. A table's columns are
+    matched by name, and `decimal` gives its decimal mark where its cells leave that open.
     """
-    paths = [Path(file).expanduser() for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    given = [files] if isinstance(files, str | os.PathLike) else files
+    paths = [path for each in given for path in input_files(Path(each).expanduser())]
     predictions = []
     with evaluating(pool):
-        for _, alike in groupby(_inputs(pool, paths), key=lambda item: item[2].shape):
+        for _, alike in groupby(_inputs(pool, paths, decimal), key=lambda item: item[2].shape):
             while batch := list(islice(alike, _BATCH_ROWS)):
                 x = torch.stack([x for _, _, x in batch]).to(device_of(pool))
                 labels = _classify(pool, x).tolist()
@@ -75,9 +77,9 @@ def _classify(pool: Pool, x: Tensor) -> Tensor:
     return labels
 
 
-def _inputs(pool: Pool, paths: list[Path]) -> Iterator[tuple[Path, int, Tensor]]:
+def _inputs(pool: Pool, paths: list[Path], decimal: str | None) -> Iterator[tuple[Path, int, Tensor]]:
     for path in paths:
-        values = read_inputs(path, pool.info.input_shape)
+        values = read_inputs(path, pool.info, decimal)
         try:
             values = checked_for_pool(values, pool.info)
         except AdvmsError as error:

@@ -55,7 +55,7 @@ class Threat:
         if self.norm == "linf" and self.eps > high - low:
             raise AdvmsError(
                 f"The radius {self.eps:g} is larger than the whole input range [{low:g}, {high:g}]. "
-                f"If it counts 8-bit levels, write {self.eps:g}/255."
+                f"If it counts 8-bit levels, write {self.eps:g}/255. For a table it is a share of each column's range."
             )
 
     @property

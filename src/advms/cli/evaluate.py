@@ -17,16 +17,23 @@ GATE_STATUS = 3
 
 @click.command()
 @click.argument("pool", type=Path)
-@shared.data_option
+@shared.data_options
 @click.option(
     "--eps",
     "radii",
     multiple=True,
     show_default="the pool's training radius",
-    help="The radius, with pixels in [0, 1]: 0.3 or 8/255. Several, as in 2/255,4/255, give a curve.",
+    help="The radius, with pixels in [0, 1]: 0.3 or 8/255. For a table, a share of each column's range. "
+    "Several, as in 2/255,4/255, give a curve.",
 )
 @click.option("--norm", show_default="the pool's training norm, or linf", help="linf or l2.")
-@click.option("--limit", type=click.IntRange(min=1), show_default="all", help="Use only the first test rows.")
+@shared.bounds_option
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    show_default="all",
+    help="Use only the first test rows, or each class's if they are sorted.",
+)
 @click.option("--effort", default="default", help="Of the audit: quick, default or thorough.")
 @click.option("--attack", default="audit", help="audit, fgsm, pgd, cw-pgd, apgd, square or arc.")
 @click.option("--knowledge", show_default="exact", help="Of a named attack: member, draw, eot or exact.")
@@ -77,6 +84,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Audit a pool on test rows, or run one named attack. Run it again to resume after a kill."""
+    from advms.data.loading import load_for_pool
     from advms.report.evidence import require_png_shape
     from advms.report.summary import curve_table, paper_table
     from advms.store.cache import cache_folder
@@ -90,6 +98,7 @@ def evaluate(
         raise AdvmsError(f"--report names the HTML file to write, as in report.html, not {report}.")
     run_name = digest([], sorted(click.get_current_context().params.items()))[:16]
     unfinished = cache_folder() / "unfinished" / run_name
+    reading, bounds = shared.reading(options), shared.bounds_from(options.pop("bounds"))
     options = shared.given(options)
     common = {name: options.pop(name) for name in ("seed", "device", "precision")}
     common |= {"resume": unfinished, "progress": not quiet}
@@ -99,10 +108,12 @@ def evaluate(
 
     with shared.working():
         loaded = advms.load_pool(pool, model=model)
-        threats = _threats(loaded, radii, norm, png)
+        threats = _threats(loaded, radii, norm, png, bounds)
         if targeted and len(threats) > 1:
             raise AdvmsError("--targeted takes one radius.")
-        test = advms.load_data(data).test_split_for(loaded.info.class_names).first(limit)
+        rows = load_for_pool(data, loaded, **reading)
+        shared.tell(rows.notes, quiet)
+        test = rows.test.first(limit)
         if png:
             require_png_shape(tuple(test.x.shape[1:]))
         if save:
@@ -137,10 +148,15 @@ def evaluate(
         raise SystemExit(GATE_STATUS)
 
 
-def _threats(pool: "Pool", radii: tuple[str, ...], norm: str | None, eight_bit: bool) -> list["Threat"]:
-    """The threats asked for, smallest first. What is not given comes from the pool's training."""
+def _threats(
+    pool: "Pool", radii: tuple[str, ...], norm: str | None, eight_bit: bool, bounds: dict[str, Any]
+) -> list["Threat"]:
+    """The threats asked for, smallest first. What is not given comes from the pool's training.
+
+    Column rules come with the rows, which have the command's rules over the pool's.
+    """
     trained = pool.info.threat or advms.Threat(0)
-    base = replace(trained, eps=0, norm=norm or trained.norm, eight_bit=eight_bit)
+    base = replace(trained, eps=0, norm=norm or trained.norm, eight_bit=eight_bit, table=None, **bounds)
     if radii:
         threats = {replace(base, eps=eps) for listed in radii for eps in listed.split(",")}  # type: ignore[arg-type]
         return sorted(threats, key=lambda threat: threat.eps)

@@ -4,26 +4,29 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, TypeVar
 
 import click
 
+from advms.errors import AdvmsError
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _find_models_here(context: click.Context, option: click.Parameter, models: tuple[str, ...]) -> str | None:
+def _find_modules_here(context: click.Context, option: click.Parameter, given: str | tuple[str, ...]) -> str | None:
+    names = given if isinstance(given, str) else ",".join(given or ())
     # Unlike `python -m`, an installed command does not look for modules in the working directory.
-    if any(":" in model for model in models):
+    if ":" in names:
         sys.path.append(os.curdir)
-    return ",".join(models) or None
+    return names or None
 
 
 def model_option(help: str, default: str | None = None, required: bool = False) -> Callable[[Command], Command]:
     defaults = [default] if default else []
     return click.option(
-        "--model", multiple=True, default=defaults, required=required, callback=_find_models_here, help=help
+        "--model", multiple=True, default=defaults, required=required, callback=_find_modules_here, help=help
     )
 
 
@@ -36,8 +39,11 @@ def worker_options(command: Command) -> Command:
 own_model_option = model_option(
     "package.module:function, if the pool has an architecture of your own. Repeat it per member if they differ."
 )
-data_option = click.option(
-    "--data", required=True, help="mnist, fashion-mnist, cifar10, fashion-sample, or the path of a data set."
+decimal_option = click.option(
+    "--decimal", metavar="MARK", show_default="from the cells", help="A table's decimal mark: . or ,"
+)
+bounds_option = click.option(
+    "--bounds", metavar="LOW,HIGH", show_default="0,1 or the pool's", help="Of every feature of an array, or none."
 )
 device_option = click.option("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
 precision_option = click.option(
@@ -45,6 +51,76 @@ precision_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 quiet_option = click.option("--quiet", is_flag=True, help="Show no progress.")
+
+
+_DATA_OPTIONS = [
+    click.option(
+        "--data",
+        required=True,
+        callback=_find_modules_here,
+        help="mnist, fashion-mnist, cifar10, fashion-sample; the path of image folders, a CSV or parquet table, or "
+        "arrays; or package.module:function that returns a Dataset.",
+    ),
+    click.option(
+        "--test-share",
+        type=float,
+        show_default="0.2, or the rows that the pool held out",
+        help="The share of each class to test on, if the data has no test split.",
+    ),
+    click.option("--split-seed", type=int, show_default="0", help="Decides which rows are held out."),
+    click.option(
+        "--size",
+        metavar="PIXELS",
+        show_default="the pool's, the images' own if small and alike, or 64",
+        help="Of image files: one side, or HEIGHTxWIDTH.",
+    ),
+    click.option("--label", metavar="COLUMN", show_default="label, or the pool's", help="A table's column of classes."),
+    click.option(
+        "--column",
+        multiple=True,
+        metavar="NAME:RULES",
+        help="A column's rules, in its own units: fixed, grow, shrink, free, whole, real, categorical, ignore, "
+        "min=, max=, radius=. For example bytes:grow,max=1e6. May be repeated.",
+    ),
+    click.option("--columns", metavar="FILE", help='A TOML file of rules, with lines such as port = "fixed".'),
+    decimal_option,
+    click.option("--own-units", is_flag=True, help="Give the model a table's numbers unscaled."),
+]
+
+
+def data_options(command: Command) -> Command:
+    """Add --data and the options for reading it, which `reading` takes out of the command's arguments."""
+    for option in reversed(_DATA_OPTIONS):
+        command = option(command)
+    return command
+
+
+def reading(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove the options of `load_data` from a command's, and return those that were given."""
+    names = ("test_share", "split_seed", "size", "label", "columns", "decimal", "own_units")
+    found = {name: options.pop(name) for name in names}
+    if entries := options.pop("column"):
+        from advms.data.tables import read_rules
+
+        found["columns"] = rules = dict(read_rules(found["columns"]))
+        for entry in entries:
+            name, colon, words = entry.rpartition(":")
+            if not colon:
+                raise AdvmsError(f"--column takes NAME:RULES, such as port:fixed, not {entry!r}.")
+            rules[name] = f"{rules[name]}, {words}" if name in rules else words
+    return given(found)
+
+
+def bounds_from(text: str | None) -> dict[str, Any]:
+    """The `bounds` argument of a threat, if --bounds was given."""
+    return {} if text is None else {"bounds": None if text.lower() == "none" else text.split(",")}
+
+
+def tell(notes: Iterable[str], quiet: bool) -> None:
+    from advms.report.summary import printable
+
+    for note in () if quiet else notes:
+        click.echo(printable(note), err=True)
 
 
 def working() -> AbstractContextManager[Any]:

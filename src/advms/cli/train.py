@@ -8,10 +8,15 @@ from advms.cli import shared
 
 
 @click.command()
-@shared.data_option
-@click.option("--eps", required=True, help="The training radius, with pixels in [0, 1]: 0.3 or 8/255.")
+@shared.data_options
+@click.option(
+    "--eps",
+    required=True,
+    help="The training radius, with pixels in [0, 1]: 0.3 or 8/255. For a table, a share of each column's range.",
+)
 @click.option("--out", required=True, type=Path, metavar="DIR", help="The folder for the pool.")
 @click.option("--norm", default="linf", help="linf or l2.")
+@shared.bounds_option
 @click.option("--members", default=3, help="How many members the pool has.")
 @shared.model_option(
     "auto (by the inputs' shape), paper-cnn, mlp, preact-resnet, preact-resnet18, timm:NAME, or "
@@ -35,21 +40,28 @@ def train(data: str, eps: str, norm: str, out: Path, as_json: bool, quiet: bool,
     from advms.models import is_named
     from advms.report.summary import training_table
 
-    threat = advms.Threat(eps, norm)
+    threat = advms.Threat(eps, norm, **shared.bounds_from(options.pop("bounds")))
+    reading = shared.reading(options)
     with shared.working():
-        pool = advms.train(advms.load_data(data), threat, out=out, progress=not quiet, **shared.given(options))
+        loaded = advms.load_data(data, **reading)
+        shared.tell(loaded.notes, quiet)
+        pool = advms.train(loaded, threat, out=out, progress=not quiet, **shared.given(options))
 
     own_model = ["--model", options["model"]] if not is_named(options["model"]) else []
+    # The pool remembers all else about reading its data.
+    kept = {"decimal"} if pool.info.table else {"decimal", "label"}
+    flags = [word for name in sorted(kept & reading.keys()) for word in (f"--{name}", reading[name])]
     lines = [
         f"The pool is in {out}.\n",
         training_table(pool),
         "\nThose checks are short. To learn how robust the pool is:",
-        shared.command("evaluate", out, "--data", data, "--limit", 1000, *own_model),
+        shared.command("evaluate", out, "--data", data, *flags, "--limit", 1000, *own_model),
     ]
     record = {
         "pool": str(out),
         "members": len(pool.members),
-        "threat": threat.to_dict(),
+        "threat": (pool.info.threat or threat).to_dict(),
+        "notes": loaded.notes,
         "training": pool.info.training,
         "histories": pool.info.histories,
     }

@@ -53,6 +53,9 @@ class TableSchema:
         """The number of features in one input."""
         return sum(len(column.categories) or 1 for column in self.columns)
 
+    def has(self, name: str) -> bool:
+        return name_key(name) in self._keys
+
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensor:
         """The model's inputs for rows of named values in the user's units. Other names are passed over."""
         values = [self._read(row, number) for number, row in enumerate(rows)]

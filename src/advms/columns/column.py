@@ -9,6 +9,7 @@ from typing import Any
 from advms.columns.rules import Rules, listed
 from advms.errors import AdvmsError
 
+_FLAGS = {"false": 0, "true": 1}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -58,16 +59,18 @@ class Column:
     def read(self, cell: Any) -> float:
         """A cell as a number, or as the position of its category. A ValueError says what is wrong with it."""
         text = cell_text(cell)
-        if not text:
-            raise ValueError("is empty")
-        if self.categories:
-            if text not in self._positions:
-                raise ValueError(f"has the unknown category {text[:60]!r}. The known ones: {listed(self.categories)}")
-            return self._positions[text]
         try:
-            return float(cell)
-        except (TypeError, ValueError, OverflowError):
-            raise ValueError(f"holds {text[:60]!r}, which is not a number") from None
+            return self.positions[text] if self.categories else float(_FLAGS.get(text, text))
+        except (KeyError, ValueError):
+            raise ValueError(self.fault(text)) from None
+
+    def fault(self, text: str) -> str:
+        """What is wrong with a cell that cannot be read."""
+        if not text:
+            return "is empty"
+        if self.categories:
+            return f"has the unknown category {text[:60]!r}. The known ones are {listed(self.categories)}"
+        return f"holds {text[:60]!r}, which is not a number"
 
     def write(self, value: float) -> str | int | float:
         if self.categories:
@@ -85,14 +88,15 @@ class Column:
         return cls(**{**values, "name": name, "categories": categories, "rules": Rules.parse(values["rules"], name)})
 
     @cached_property
-    def _positions(self) -> dict[str, int]:
+    def positions(self) -> dict[str, int]:
         return {category: position for position, category in enumerate(self.categories)}
 
 
 def cell_text(cell: Any) -> str:
     """One spelling for a category or label, however a spreadsheet, a data frame or JSON wrote it."""
+    cell = cell.item() if getattr(cell, "ndim", None) == 0 else cell
     text = "" if cell is None or (isinstance(cell, float) and math.isnan(cell)) else str(cell).strip()
-    if text.lower() in ("true", "false"):
+    if text.lower() in _FLAGS:
         return text.lower()
     if whole := re.fullmatch(r"(-?\d+)[.,]0", text):
         return whole[1]

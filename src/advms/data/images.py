@@ -39,12 +39,16 @@ def own_pixels(
             # JPEG can skip the detail that resizing would lose, which is several times faster.
             opened.draft(None, (2 * max(size),) * 2)
         ImageOps.exif_transpose(opened, in_place=True)
-        image = _opaque_eight_bit(opened)
-        if image.mode not in _MODES.values():
-            image = image.convert(_MODES[_channels(image)])
-        if size and image.size != (size[1], size[0]):
-            image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return pixels_of(opened, size)
+
+
+def pixels_of(image: Image.Image, size: tuple[int, ...] | None) -> NDArray[np.uint8]:
+    image = _opaque_eight_bit(image)
+    if image.mode not in _MODES.values():
+        image = image.convert(_MODES[_channels(image)])
+    if size and image.size != (size[1], size[0]):
+        image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def with_channels(pixels: NDArray[np.uint8], channels: int) -> NDArray[np.uint8]:

@@ -1,56 +1,216 @@
-"""From a name or a path to the reader for it."""
+"""From a name, a path or an object to the reader for it."""
 
-from collections.abc import Callable
+import os
+import pkgutil
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from advms.data import cifar, idx, parquet
-from advms.data.dataset import Data
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from advms.data import arrays, cifar, folders, idx
+from advms.data.dataset import Data, Split
 from advms.data.downloads import SOURCES, fetch
+from advms.data.request import Request
+from advms.data.torch_datasets import class_names_of, dataset_pair
 from advms.errors import AdvmsError
+from advms.pool import Pool, PoolInfo
 from advms.store.files import PathLike
 
 SAMPLE = "fashion-sample"
-
-_LAYOUTS: list[tuple[Callable[[Path], bool], Callable[[Path], Data]]] = [
-    (idx.holds_idx, idx.read_idx),
-    (cifar.holds_cifar, cifar.read_cifar),
-    (
-        lambda folder: (folder / cifar.ARCHIVE_NAME).is_file(),
-        lambda folder: cifar.read_cifar_archive(folder / cifar.ARCHIVE_NAME),
-    ),
-    (parquet.holds_parquet, parquet.read_parquet),
-]
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".csv.gz", ".tsv.gz")
 
 
-def load_data(source: PathLike) -> Data:
-    """Load a data set by name or by path.
+def load_data(
+    source: Any,
+    *,
+    test: Any = None,
+    test_share: float | None = None,
+    split_seed: int = 0,
+    size: int | str | tuple[int, int] | None = None,
+    label: str | None = None,
+    columns: Mapping[str, str] | PathLike | None = None,
+    decimal: str | None = None,
+    own_units: bool = False,
+) -> Data:
+    """Load a data set by name, by path, or from memory.
 
     Args:
-        source: "mnist", "fashion-mnist" or "cifar10", which are downloaded once; "fashion-sample",
-            which is built in; or the path of IDX files, CIFAR python batches or Hugging Face parquet
-            files. A name wins over a folder of that name: write "./mnist" for the folder.
+        source: "mnist", "fashion-mnist" or "cifar10", which are downloaded once; "fashion-sample", which is
+            built in; the path of image folders, a CSV or parquet table, an npz file, npy files, IDX files or
+            CIFAR python batches; a pair (x, y), a PyTorch `Dataset`, a data frame or a dict of columns; or
+            "package.module:function" that returns one of these. A name wins over a folder of that name.
+        test: The test rows, of the same kind as `source`, if they are kept apart.
+        test_share: The share of each class to hold out if there are no test rows. The default is 0.2.
+        split_seed: Decides which rows are held out.
+        size: For image files: one side, (height, width) or "HEIGHTxWIDTH". The default keeps the size of
+            small images that are all alike, and brings others down to 64 pixels.
+        label: For a table: the column that holds the class. The default is "label".
+        columns: For a table: rules by column name, such as {"port": "fixed", "bytes": "grow, max=1e6"}, or the
+            path of a TOML file that holds them.
+        decimal: For a table: "." or ",", where its cells leave that open.
+        own_units: For a table: give the model its numbers as they are, not with each range mapped to [0, 1].
     """
+    return _load(source, test, Request(label, columns, decimal, own_units, size, test_share, split_seed))
+
+
+def load_test_split(source: Any, pool: nn.Module, **options: Any) -> Split:
+    """The test rows of a data set as a pool takes them: in its image size, its columns and its class numbers.
+
+    From data with no test split, these are the rows that were held out when the pool was trained on it.
+    If the pool was trained on other data, they are all rows. `options` are those of `load_data`.
+    """
+    return load_for_pool(source, pool, **options).test
+
+
+def load_for_pool(source: Any, pool: nn.Module, *, test: Any = None, **options: Any) -> Data:
+    """The same rows as both splits of a `Data`, which also has the reader's notes."""
+    info = pool.info if isinstance(pool, Pool) else PoolInfo()
+    data = _load(source, test, Request(**options, pool=info))
+    if info.table and not data.table:
+        raise AdvmsError("The pool takes the rows of a table by column name. Give it a CSV or parquet file.")
+    split = data.test_split_for(info.class_names)
+    return Data(split, split, notes=data.notes)
+
+
+def training_data(data: Any) -> Data:
+    """What `train` was given. All rows of a pair or a `Dataset` are for training."""
+    if isinstance(data, tuple) and len(data) == 2:
+        x = arrays.stored_inputs(data[0])
+        labels = arrays.read_labels(data[1], len(x))
+        return Data(Split(x, labels.numbers), class_names=labels.names)
+    if isinstance(data, Dataset | DataLoader):
+        return load_data(data, test_share=0)
+    if not isinstance(data, Data):
+        kind = type(data).__name__
+        raise AdvmsError(f"data must come from advms.load_data, or be a pair (x, y) or a Dataset, not {kind}.")
+    return data
+
+
+@dataclass(frozen=True)
+class _Found:
+    """A reader, with the training and test sources to give it."""
+
+    read: Callable[[Any, Any, Request], Data]
+    train: Any
+    test: Any = None
+    class_names: Any = None
+
+
+def _load(source: Any, test: Any, request: Request) -> Data:
+    found = _find(source)
+    if test is not None:
+        other = _find(test)
+        if found.read != other.read or found.read == _read_whole or other.test is not None:
+            raise AdvmsError("test must be one split, of the same kind as the source: a folder, a table or arrays.")
+        if other.class_names and found.class_names:
+            labels = arrays.read_labels(other.train[1], len(other.train[0]), other.class_names)
+            other = replace(other, train=(other.train[0], labels.renumbered(found.class_names).numbers))
+        found = replace(found, test=other.train)
+    if found.class_names:
+        return arrays.read_arrays(found.train, found.test, request, found.class_names)
+    return found.read(found.train, found.test, request)
+
+
+def _find(source: Any) -> _Found:
+    if isinstance(source, str | os.PathLike):
+        return _find_named(source)
+    if isinstance(source, Data):
+        return _Found(_read_whole, lambda: source)
+    if isinstance(source, tuple) and len(source) == 2:
+        return _Found(arrays.read_arrays, source)
+    if isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
+        return _Found(_read_tables, source)
+    if isinstance(source, DataLoader):
+        raise AdvmsError("Give the DataLoader's Dataset, which is its .dataset. advms makes its own batches.")
+    if isinstance(source, Dataset) or (hasattr(source, "__getitem__") and not hasattr(source, "dtype")):
+        return _Found(arrays.read_arrays, dataset_pair(source), class_names=class_names_of(source))
+    raise AdvmsError(f"Expected a name, a path, a pair (x, y), a Dataset or a table, not {type(source).__name__}.")
+
+
+def _find_named(source: PathLike) -> _Found:
     if source == SAMPLE:
-        return idx.read_idx(Path(__file__).with_name("sample"), idx.FASHION_CLASSES)
+        return _Found(_read_whole, lambda: idx.read_idx(Path(__file__).with_name("sample"), idx.FASHION_CLASSES))
     path = fetch(source) if isinstance(source, str) and source in SOURCES else Path(source).expanduser()
-    if not path.exists():
-        raise AdvmsError(f"{path} is neither a path that exists nor one of: {', '.join([*SOURCES, SAMPLE])}.")
     if path.is_file():
-        if path.name.endswith((".tar.gz", ".tgz", ".tar")):
-            return cifar.read_cifar_archive(path)
-        raise AdvmsError(f"{path} is one file. Give the folder that holds the training and test files.")
-    # torchvision and Hugging Face keep the files one or two folders down.
-    for folders in ([path], path.glob("*/"), path.glob("*/*/")):
-        found = {folder: read for folder in sorted(folders) if (read := _reader_for(folder))}
-        if len(found) > 1:
-            raise AdvmsError(f"{path} holds several data sets. Give one of: {', '.join(map(str, found))}.")
-        for folder, read in found.items():
-            return read(folder)
+        return _find_in_file(path)
+    if path.is_dir():
+        return _find_in_folder(path)
+    if isinstance(source, str) and re.fullmatch(r"[\w.]{2,}:[\w.]+", source):
+        try:
+            function = pkgutil.resolve_name(source)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise AdvmsError(f"Cannot import the data {source!r}: {error}") from error
+        return _find(function() if callable(function) else function)
+    raise AdvmsError(f"{path} is neither a path that exists nor one of: {', '.join([*SOURCES, SAMPLE])}.")
+
+
+def _find_in_file(path: Path) -> _Found:
+    name = path.name.lower()
+    if name.endswith((".tar.gz", ".tgz", ".tar")):
+        return _Found(_read_whole, lambda: cifar.read_cifar_archive(path))
+    if name.endswith(".npz"):
+        return _Found(arrays.read_arrays, *arrays.npz_pairs(path))
+    if name.endswith(TABLE_SUFFIXES):
+        return _Found(_read_tables, [path])
     raise AdvmsError(
-        f"Found no data set in {path}. Expected IDX files (train-images-idx3-ubyte), CIFAR python batches "
-        "(data_batch_1) or Hugging Face parquet files (train-*.parquet)."
+        f"{path} is not a CSV, parquet or npz file. Save a spreadsheet as CSV, unpack an archive, and for other "
+        "data give the folder that holds it."
     )
 
 
-def _reader_for(folder: Path) -> Callable[[Path], Data] | None:
-    return next((read for holds, read in _LAYOUTS if holds(folder)), None)
+def _find_in_folder(path: Path) -> _Found:
+    # torchvision, Hugging Face and archives keep the files one or two folders down.
+    for depth in ([path], path.glob("[!.]*/"), path.glob("[!.]*/[!.]*/")):
+        found = {folder: layout for folder in sorted(depth) if folder.is_dir() and (layout := _layout_of(folder))}
+        if len(found) > 1:
+            raise AdvmsError(f"{path} holds several data sets. Give one of: {', '.join(map(str, found))}.")
+        for layout in found.values():
+            return layout
+    if folders.holds_classes(path, least=1):
+        return _Found(folders.read_folders, path)
+    raise AdvmsError(
+        f"Found no data set in {path}. Expected a folder of images for each class, train.csv or train-*.parquet, "
+        "x_train.npy and y_train.npy, IDX files (train-images-idx3-ubyte) or CIFAR python batches (data_batch_1). "
+        "Give a single table or npz file by its own path."
+    )
+
+
+def _layout_of(folder: Path) -> _Found | None:
+    if idx.holds_idx(folder):
+        return _Found(_read_whole, lambda: idx.read_idx(folder))
+    if cifar.holds_cifar(folder):
+        return _Found(_read_whole, lambda: cifar.read_cifar(folder))
+    if (folder / cifar.ARCHIVE_NAME).is_file():
+        return _find_in_file(folder / cifar.ARCHIVE_NAME)
+    if (pairs := arrays.npy_pairs(folder))[0]:
+        return _Found(arrays.read_arrays, *pairs)
+    if splits := folders.split_folders(folder):
+        return _Found(folders.read_folders, *splits)
+    if train := _table_files(folder, "train"):
+        test = next(filter(None, (_table_files(folder, name) for name in ("test", "validation", "val"))), None)
+        return _Found(_read_tables, train, test)
+    return _Found(folders.read_folders, folder) if folders.holds_classes(folder) else None
+
+
+def _table_files(folder: Path, split: str) -> list[Path]:
+    shards = sorted([*folder.glob(f"{split}.parquet"), *folder.glob(f"{split}-*.parquet")])
+    return shards or [file for end in (".csv", ".tsv", ".csv.gz", ".tsv.gz") for file in folder.glob(split + end)][:1]
+
+
+def _read_tables(train: Any, test: Any, request: Request) -> Data:
+    from advms.data import parquet, tables
+
+    if isinstance(train, list) and train[0].suffix.lower() == ".parquet" and parquet.holds_images(train[0]):
+        return parquet.read_images(train, test, request)
+    return tables.read_tables(train, test, request)
+
+
+def _read_whole(read: Callable[[], Data], test: None, request: Request) -> Data:
+    request.allow()
+    if request.test_share is not None:
+        raise AdvmsError("The data comes with its own splits, so test_share does not apply.")
+    return read()

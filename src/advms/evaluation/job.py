@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advms.attacks.panel import Panel, borrow, probe_points
+from advms.attacks.panel import Panel, borrow, probe_points, with_column_rules
 from advms.attacks.presets import Attack
 from advms.attacks.run import choose_targets, run_attack
+from advms.columns.moves import moves_of
+from advms.columns.origins import original_values
 from advms.devices import Device
 from advms.evaluation.audit import audit
+from advms.evaluation.baseline import Baseline
 from advms.evaluation.effort import Effort
 from advms.evaluation.evidence import Evidence, Examples
 from advms.evaluation.journal import Journal
@@ -50,6 +53,9 @@ class Evaluation:
 
     def run(self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None = None) -> Result:
         """`earlier` holds examples from a smaller radius, to start from."""
+        return replace(self, threat=with_column_rules(self.threat, model, x))._run(model, x, y, journal, earlier)
+
+    def _run(self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None) -> Result:
         started, audited = time.perf_counter(), isinstance(self.plan, Effort)
         steps = self.plan.steps if isinstance(self.plan, Attack) else self.plan.long_steps
         lent = borrow(
@@ -80,6 +86,14 @@ class Evaluation:
 
         doubts = Doubts(scorer, tally, len(labels), audited)
         class_names = (model.info.class_names if isinstance(model, Pool) else None) or ()
+        measured, table = figures(evidence, labels, targets, probs, class_names, audited), self.threat.table
+        warnings = (
+            *doubts.in_words(),
+            *Baseline(evidence, labels, probs, class_names).in_words(
+                measured["clean_accuracy"], measured["robust_accuracy"]
+            ),
+            *(moves_of(table).surprises(self.threat.eps) if table else ()),
+        )
         return Result(
             attack="audit" if audited else str(self.plan),
             effort=self.plan.name if audited else None,
@@ -87,18 +101,19 @@ class Evaluation:
             seed=int(self.seed),
             inputs=len(labels),
             probs=tuple(probs),
-            **figures(evidence, labels, targets, probs, class_names, audited),
+            **measured,
             gradients=tally.gradients,
             queries=tally.queries,
             seconds=time.perf_counter() - started,
             gradients_masked=doubts.gradients_masked,
             random_members=scorer.random_members,
             converged=not tally.late_finds if audited else None,
-            warnings=tuple(doubts.in_words()),
+            warnings=warnings,
             labels=labels,
             targets=targets,
             evidence=evidence,
             tally=tally,
+            originals=original_values(x, inputs, table) if table else None,
         )
 
     def _search(self, scorer: Scorer, part: "_Part", earlier: Examples | None) -> tuple[Examples, Tally]:

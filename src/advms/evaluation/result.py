@@ -1,11 +1,16 @@
 """The outcome of an evaluation, and the figures that derive from its evidence."""
 
 from dataclasses import dataclass, field, fields
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from advms.columns import Row, TableSchema
+from advms.columns.moves import moves_of
+from advms.errors import AdvmsError
+from advms.evaluation.baseline import is_imbalanced
 from advms.evaluation.evidence import Evidence
 from advms.evaluation.intervals import Interval, mean_and_interval
 from advms.evaluation.sanity import Tally
@@ -26,6 +31,8 @@ class Result:
     Attributes:
         clean_accuracy: On the inputs as they are.
         robust_accuracy: On `adversarial`. A stronger attack could only lower it.
+        majority_accuracy: The largest class's share of the inputs, which always answering it would score.
+        balanced_robust_accuracy: The mean of the classes' robust accuracies.
         targeted_success_rate: For a targeted attack, how often the pool answers the target.
         floor: The mean robust accuracy of the members, each attacked alone.
         switching_gain: What switching earned: robust accuracy minus the floor, paired by input.
@@ -39,6 +46,7 @@ class Result:
         converged: Whether the audit stopped finding examples before its budget ran out.
         warnings: What the evaluation cannot vouch for, in plain words.
         evidence: The examples, and every member's answer to them.
+        originals: For a table, the inputs' values in the user's units.
     """
 
     attack: str
@@ -51,6 +59,8 @@ class Result:
     clean_interval: Interval
     robust_accuracy: float
     robust_interval: Interval
+    majority_accuracy: float
+    balanced_robust_accuracy: float
     targeted_success_rate: float | None = None
     targeted_success_interval: Interval | None = None
     floor: float | None = None
@@ -75,6 +85,7 @@ class Result:
     targets: Tensor | None = field(repr=False)
     evidence: Evidence = field(repr=False)
     tally: Tally = field(repr=False)
+    originals: Tensor | None = field(default=None, repr=False)
 
     @property
     def adversarial(self) -> Tensor:
@@ -86,11 +97,38 @@ class Result:
         """(N, M): the class that each member answers on `adversarial`."""
         return self.evidence.votes.mode(-1).values
 
+    @property
+    def imbalanced(self) -> bool:
+        """Whether one class is so large that plain accuracy hides the others."""
+        return is_imbalanced(self.majority_accuracy, len(self.class_accuracy))
+
+    def original_rows(self) -> list[Row]:
+        """For a table: the inputs, by column name and in the user's units."""
+        table, originals = self._table()
+        return table.rows_of(originals)
+
+    def adversarial_rows(self) -> list[Row]:
+        """For a table: `adversarial`, by column name and in the user's units."""
+        return self._moved_rows(slice(None), self.adversarial)
+
+    def witness_rows(self) -> list[Row]:
+        """For a table: the evidence's witnesses, by column name and in the user's units."""
+        return self._moved_rows(self.evidence.witness_pairs[:, 0], self.evidence.witnesses)
+
     def to_dict(self) -> dict[str, Any]:
         """Every field but the tensors, ready for JSON."""
-        hidden = ("labels", "targets", "evidence", "tally")
+        hidden = ("labels", "targets", "evidence", "tally", "originals")
         plain = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in hidden}
         return plain | {"threat": self.threat.to_dict()}
+
+    def _moved_rows(self, rows: Tensor | slice, x: Tensor) -> list[Row]:
+        table, originals = self._table()
+        return table.rows_of(moves_of(table).moved_values(originals[rows], x, self.threat.eps))
+
+    def _table(self) -> tuple[TableSchema, Tensor]:
+        if self.threat.table is None or self.originals is None:
+            raise AdvmsError("These inputs are not the rows of a table. The examples are in result.adversarial.")
+        return self.threat.table, self.originals
 
 
 def figures(
@@ -124,6 +162,8 @@ def figures(
         }
         for label in labels.unique().tolist()
     )
+    found["majority_accuracy"] = int(labels.bincount().max()) / len(labels)
+    found["balanced_robust_accuracy"] = fmean(entry["robust_accuracy"] for entry in found["class_accuracy"])
     if targets is not None:
         hits = expected(share_voting(evidence.votes, targets))
         found["targeted_success_rate"], found["targeted_success_interval"] = mean_and_interval(hits)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from advms.attacks.panel import require_threat
+from advms.attacks.panel import with_column_rules
 from advms.attacks.presets import PRESETS, Attack, resolve_attack
 from advms.devices import Device
 from advms.errors import AdvmsError, require_choice
@@ -80,7 +80,7 @@ def robustness_curve(
     Each radius starts from the examples of the one before, so robust accuracy never rises.
     The other arguments are those of `evaluate`.
     """
-    require_threat(threat)
+    threat = with_column_rules(threat, model, x)
     plan = resolve_plan(attack, effort, options, targeted=False)
     threats = [replace(threat, eps=eps) for eps in sorted(set(map(parse_radius, radii)))]
     if not threats:

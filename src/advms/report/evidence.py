@@ -1,12 +1,16 @@
 """Saving the examples behind a result, so that others can check it."""
 
+import csv
 import io
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from advms.columns import Row
+from advms.columns.column import spreadsheet_text
 from advms.data.images import encode_png, is_image_shape
 from advms.errors import AdvmsError
 from advms.evaluation.result import Result
@@ -15,6 +19,8 @@ from advms.store.files import PathLike, require_empty, write_atomically
 
 def save_evidence(result: Result, path: PathLike, *, png: bool = False) -> None:
     """Write `result.json` and `evidence.npz` to a new or empty folder.
+
+    For a table, `original.csv`, `adversarial.csv` and `witnesses.csv` hold the rows in its own columns and units.
 
     Args:
         result: From `evaluate`.
@@ -40,7 +46,32 @@ def save_evidence(result: Result, path: PathLike, *, png: bool = False) -> None:
         write_pngs(folder / "adversarial", names, evidence.adversarial)
         names = [f"{row:05}-member-{member}.png" for row, member in evidence.witness_pairs.tolist()]
         write_pngs(folder / "witnesses", names, evidence.witnesses)
+    if result.threat.table:
+        _write_tables(folder, result, result.threat.table.label)
     write_atomically(folder / "result.json", (json.dumps(result.to_dict(), indent=2) + "\n").encode())
+
+
+def _write_tables(folder: Path, result: Result, label: str) -> None:
+    names = {entry["label"]: entry["name"] for entry in result.class_accuracy}
+    labels = [{label: names[number]} for number in result.labels.tolist()]
+    originals = result.original_rows()
+    header = [*originals[0], label]
+    for name, rows in (("original", originals), ("adversarial", result.adversarial_rows())):
+        _write_csv(folder / f"{name}.csv", header, (row | own for row, own in zip(rows, labels, strict=True)))
+    witnesses = (
+        row | labels[number] | {"witness of row": number, "witness for member": member}
+        for row, (number, member) in zip(result.witness_rows(), result.evidence.witness_pairs.tolist(), strict=True)
+    )
+    _write_csv(folder / "witnesses.csv", [*header, "witness of row", "witness for member"], witnesses)
+
+
+def _write_csv(path: Path, header: list[str], rows: Iterable[Row]) -> None:
+    content = io.StringIO()
+    csv.writer(content).writerows(
+        [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in cells]
+        for cells in (header, *(row.values() for row in rows))
+    )
+    write_atomically(path, content.getvalue().encode())
 
 
 def require_png_shape(shape: tuple[int, ...]) -> None:

@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from advms.evaluation.intervals import Interval
 from advms.evaluation.result import RETRIES, Result
 from advms.pool import Pool
+from advms.report.numbers import percent, span
 from advms.threat import format_radius
 from advms.training.checks import CHECK_ATTACK
 
@@ -33,14 +33,14 @@ def summary(result: Result, *, brief: bool = False) -> str:
 
 def curve_table(results: Sequence[Result]) -> str:
     rows = [
-        (format_radius(r.threat.eps), _percent(r.robust_accuracy), _span(r.robust_interval), _percent(r.floor))
+        (format_radius(r.threat.eps), percent(r.robust_accuracy), span(r.robust_interval), percent(r.floor))
         for r in results
     ]
     return table([("Radius", "Robust accuracy", "95% interval", "Floor"), *rows], "<>>>")
 
 
 def paper_table(results: Sequence[Result]) -> str:
-    rows = [(r.attack, _percent(r.targeted_success_rate), _span(r.targeted_success_interval)) for r in results]
+    rows = [(r.attack, percent(r.targeted_success_rate), span(r.targeted_success_interval)) for r in results]
     note = "Success means answering one chosen wrong class, so it is not 100% minus accuracy."
     return table([("The paper's attacks", "Targeted success", "95% interval"), *rows], "<>>") + "\n" + note
 
@@ -49,7 +49,7 @@ def training_table(pool: Pool) -> str:
     rows = []
     for number, history in enumerate(pool.info.histories):
         epoch, checks = history["best_epoch"], history["checks"]
-        clean, robust = (_percent(checks[epoch - 1][name]) for name in ("clean_accuracy", "robust_accuracy"))
+        clean, robust = (percent(checks[epoch - 1][name]) for name in ("clean_accuracy", "robust_accuracy"))
         rows.append((str(number), f"{epoch} of {len(checks)}", clean, robust))
     return table([("Member", "Epoch kept", "Held-out clean", f"Held-out PGD-{CHECK_ATTACK.steps}"), *rows], "<>>>")
 
@@ -74,6 +74,11 @@ def _figures(r: Result) -> str:
         ("Robust accuracy", r.robust_accuracy, r.robust_interval, "right answers on the worst examples found"),
         ("Targeted success", r.targeted_success_rate, r.targeted_success_interval, "answers with the attacker's class"),
     ]
+    if r.threat.table or r.imbalanced:
+        figures += [
+            ("Majority class", r.majority_accuracy, None, "what always answering the largest class would score"),
+            ("Balanced robust", r.balanced_robust_accuracy, None, "robust accuracy if each class counts the same"),
+        ]
     if len(r.probs) > 1:
         figures += [
             ("Floor", r.floor, r.floor_interval, "the same, if the attacker knew which member answers"),
@@ -87,7 +92,9 @@ def _figures(r: Result) -> str:
             ("Unlimited tries", r.unlimited_retry_accuracy, r.unlimited_retry_interval, "no member could be fooled"),
         ]
     rows = [
-        (name, _percent(value), _span(span), meaning) for name, value, span, meaning in figures if value is not None
+        (name, percent(value), span(interval), meaning)
+        for name, value, interval, meaning in figures
+        if value is not None
     ]
     return table([("", "", "95% interval", ""), *rows], "<>><")
 
@@ -95,7 +102,7 @@ def _figures(r: Result) -> str:
 def _members(result: Result) -> str:
     alone = result.member_robust_accuracy or [None] * len(result.probs)
     rows = [
-        (str(number), *map(_percent, values))
+        (str(number), *map(percent, values))
         for number, values in enumerate(zip(result.probs, result.member_clean_accuracy, alone, strict=True))
     ]
     return table([("Member", "Drawn", "Clean", "Attacked alone"), *rows], "<>>>")
@@ -106,15 +113,5 @@ def _classes(result: Result) -> str:
     if len(classes) > _MOST_CLASSES:
         classes = sorted(classes, key=lambda entry: entry["robust_accuracy"])[:_MOST_CLASSES]
         heading = f"The {_MOST_CLASSES} weakest classes"
-    rows = [
-        (c["name"], str(c["inputs"]), _percent(c["clean_accuracy"]), _percent(c["robust_accuracy"])) for c in classes
-    ]
+    rows = [(c["name"], str(c["inputs"]), percent(c["clean_accuracy"]), percent(c["robust_accuracy"])) for c in classes]
     return table([(heading, "Inputs", "Clean", "Robust"), *rows], "<>>>")
-
-
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
-
-
-def _span(interval: Interval | None) -> str:
-    return "-" if interval is None else f"{100 * interval[0]:.1f} to {100 * interval[1]:.1f}"

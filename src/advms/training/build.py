@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from advms.columns.moves import moves_of
 from advms.errors import AdvmsError, AdvmsWarning
 from advms.pool import Pool, PoolInfo
 from advms.progress import Advance, progress_bar
@@ -20,6 +21,12 @@ from advms.training.job import Training
 from advms.workers.jobs import Workers
 
 Trained = tuple[nn.Module, dict[str, Any]]
+
+_TOO_LONG_TO_SHOW = {
+    "data": "it was trained on other data",
+    "holdout": "it held out other rows",
+    "table": "it has other columns or column rules",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +63,9 @@ class PoolBuild:
             _checkpoint_path(self._folder, self.config, number).unlink()
 
     def warn_of_faults(self, of_pool: str = "") -> None:
+        threat = self._training.threat
+        for surprise in moves_of(threat.table).surprises(threat.eps) if threat.table else ():
+            warnings.warn(surprise, AdvmsWarning, stacklevel=3)
         for number, history in enumerate(self._histories):
             if fault := Check(**history["checks"][history["best_epoch"] - 1]).fault:
                 warnings.warn(f"Member {number}{of_pool} {fault}.", AdvmsWarning, stacklevel=3)
@@ -111,9 +121,16 @@ def _adopt(folder: Path, wanted: PoolConfig, overwrite: bool) -> PoolConfig:
 def _differences(found: PoolConfig, wanted: PoolConfig) -> list[str]:
     if not found.training or not all(entry.history for entry in found.members):
         return ["it was saved, not trained here"]
-    old, new = ({"threat": config.threat, **(config.training or {})} for config in (found, wanted))
+    old, new = (
+        {
+            "threat": config.threat and replace(config.threat, table=None),
+            "table": config.table,
+            **(config.training or {}),
+        }
+        for config in (found, wanted)
+    )
     return [
-        "it was trained on other data" if name == "data" else f"its {name} is {old.get(name)}, not {value}"
+        _TOO_LONG_TO_SHOW.get(name) or f"its {name} is {old.get(name)}, not {value}"
         for name, value in new.items()
         if old.get(name) != value
     ]

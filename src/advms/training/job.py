@@ -1,6 +1,6 @@
 """Training one member. The job is named by its inputs and is safe to repeat."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ class Training:
             x, y = self._batch(batch)
             x = augment(x, self.recipe.augment, generator)
             if self.threat.eps:
-                threat = replace(self.threat, eps=self.threat.eps * self.recipe.radius_share(done))
+                threat = self.threat.shrunk(self.recipe.radius_share(done))
                 x = learner.attack(self.recipe.attack(done), x, y, threat, generator)
             learner.learn(x, y, self.recipe.learning_rate_at(done))
             advance(self._batch_work(done))

@@ -1,16 +1,19 @@
 """Checking a request to train, before any long work."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from advms.attacks.fastpath import PRECISIONS
 from advms.attacks.panel import require_threat
+from advms.columns.origins import joined
 from advms.data.augment import choose_augmentation
-from advms.data.dataset import Data, Split, to_model_space
+from advms.data.dataset import Data, to_model_space
+from advms.data.disk import Stored, pieces
+from advms.data.loading import training_data
 from advms.errors import AdvmsError, require_choice, require_count
 from advms.inputs import checked_inputs
 from advms.models import ModelSpec, describe_model, require_separate
@@ -22,7 +25,7 @@ from advms.training.recipe import Recipe, default_epochs
 
 
 def checked_training(
-    data: Data | tuple[Any, Any],
+    data: Any,
     threat: Threat,
     model: ModelSpec,
     device: torch.device,
@@ -34,7 +37,9 @@ def checked_training(
     """`recipe` holds any other fields of a `Recipe`."""
     require_threat(threat)
     require_choice("precision", precision, PRECISIONS)
-    data = _checked_data(data, threat)
+    data = training_data(data)
+    threat = replace(threat, table=joined([data.table, threat.table]))
+    _check_data(data, threat)
     epochs = default_epochs(len(data.train)) if epochs is None else epochs
     require_count("epochs", epochs)
     if augment == "auto":
@@ -50,18 +55,27 @@ def wanted_config(training: Training, members: int) -> PoolConfig:
     return PoolConfig(training.input_shape, training.data.class_names, training.threat, _settings(training), members)
 
 
-def _checked_data(data: Data | tuple[Any, Any], threat: Threat) -> Data:
-    if isinstance(data, tuple) and len(data) == 2:
-        data = Data(Split(*data))
-    if not isinstance(data, Data):
-        raise AdvmsError(f"data must come from advms.load_data, or be a pair (x, y), not {type(data).__name__}.")
+def _check_data(data: Data, threat: Threat) -> None:
     if len(data.train.y.unique()) < 2:
         raise AdvmsError("The training rows all have one class, so there is nothing to learn.")
     stored = data.train.stored
-    # The extremes stand for the whole of a uint8 set, which would be four times the size as floats.
-    extremes = stored if stored.is_floating_point() else torch.stack(stored.aminmax(dim=0))
-    checked_inputs(to_model_space(extremes), threat)
-    return data
+    if stored.dtype == torch.uint8 and threat.limits[1] == 255:
+        raise AdvmsError("The model sees pixels in [0, 1]. Leave the bounds at that, and give a radius such as 8/255.")
+    if stored.dtype == torch.uint8:
+        checked_inputs(to_model_space(_extremes(stored)), threat)
+        return
+    done = 0
+    for piece in [stored] if isinstance(stored, Tensor) else pieces(stored):
+        checked_inputs(piece, threat, first_row=done)
+        done += len(piece)
+
+
+def _extremes(stored: Stored) -> Tensor:
+    """Two rows that stand for the whole of a uint8 set, which would be four times the size as floats."""
+    least = most = stored[:1][0]
+    for piece in pieces(stored):
+        least, most = least.minimum(piece.amin(0)), most.maximum(piece.amax(0))
+    return torch.stack([least, most])
 
 
 def _settings(training: Training) -> dict[str, Any]:
@@ -70,8 +84,10 @@ def _settings(training: Training) -> dict[str, Any]:
     require_separate([module, other])
     if not training.learner_for(module).has_gradients and training.threat.eps:
         raise AdvmsError("The model gives no gradient for its input, so it cannot be trained against PGD.")
-    split = training.data.train
-    settings = {**asdict(training.recipe), "model": _model_name(module), "data": digest([split.stored, split.y])}
+    data = training.data
+    settings = {**asdict(training.recipe), "model": _model_name(module), "data": data.train.digest()}
+    if data.holdout:
+        settings["holdout"] = data.holdout
     return json.loads(json.dumps(settings, default=lambda number: number.item()))
 
 

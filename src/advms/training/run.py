@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from advms.data.dataset import Data
 from advms.devices import Device
 from advms.models import DEFAULT_MODEL, ModelSpec
@@ -17,7 +19,7 @@ from advms.workers.choose import choose_devices, open_workers
 
 
 def train(
-    data: Data | tuple[Any, Any],
+    data: Data | tuple[Any, Any] | Dataset[Any],
     threat: Threat,
     members: int = 3,
     *,
@@ -39,8 +41,8 @@ def train(
     """Train independent members with PGD, and return them as a pool on the CPU, in eval mode.
 
     Args:
-        data: From `load_data`, or a pair (x, y). Only the training split is used.
-        threat: What to train against. A radius of 0 gives ordinary training.
+        data: From `load_data`, of which only the training split is used; or a pair (x, y), or a `Dataset`.
+        threat: What to train against. A radius of 0 gives ordinary training. A table's column rules apply.
         members: How many members. The first members of a larger pool are the same.
         model: A built-in name, a function that returns a fresh module, or "package.module:function".
         epochs: Passes over the data. The default shows about 250,000 rows, in 4 to 40 epochs.
