@@ -111,7 +111,8 @@ class Pool(nn.Module):
 
     def _route(self, x: Tensor) -> Tensor:
         if len(x) <= 1 or len(self.members) == 1:
-            return self.members[int(self.draw(1))](x)
+            # Through a flat view the gradient comes back contiguous, which other libraries' attacks take for granted.
+            return self.members[int(self.draw(1))](x.flatten().view_as(x) if x.requires_grad else x)
         drawn = self.draw(len(x))
         order = drawn.argsort(stable=True).to(x.device)
         groups = order.split(drawn.bincount(minlength=len(self.members)).tolist())
