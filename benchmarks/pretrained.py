@@ -36,7 +36,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet18.a1_in1k")
     parser.add_argument("--images", type=int, default=32)
-    parser.add_argument("--eps", default="0.1/255", help="Small, so that some images survive and strength shows.")
+    parser.add_argument("--eps", default="4/255")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     model = advms.build_model(f"timm:{arguments.model}", (3, SIDE, SIDE), 1000).eval().requires_grad_(False)

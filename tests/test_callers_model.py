@@ -155,8 +155,9 @@ def test_the_fast_path_is_used_only_where_it_gives_the_same_answers():
     assert searcher(small_cnn(), "bfloat16") == (torch.bfloat16, torch.channels_last)
     assert searcher(small_cnn(), "float32") == (torch.float32, torch.channels_last)
     assert searcher(viewing, "bfloat16") == (torch.bfloat16, torch.contiguous_format)
-    assert searcher(Wrapped(small_cnn(), before=lambda x: x + 300 - 300), "bfloat16")[0] == torch.float32
-    assert searcher(Wrapped(small_cnn(), before=lambda x: x.float()), "bfloat16")[0] == torch.float32
+    assert searcher(Wrapped(viewing, before=lambda x: x + 300 - 300), "bfloat16")[0] == torch.float32
+    assert searcher(Wrapped(viewing, before=lambda x: x.float()), "bfloat16")[0] == torch.float32
+    assert searcher(Wrapped(small_cnn(), after=lambda z: z + 300 - 300), "bfloat16")[0] == torch.float32
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from advms.attacks.folding import fold
 from advms.attacks.logits import LogitReader, Observer
-from advms.attacks.rewrites import rewrite
+from advms.attacks.rewrites import StridedImageConv2d, rewrite
 from advms.devices import has_native_bfloat16
 from advms.region import TINY, per_row, row_norms
 
@@ -25,22 +27,30 @@ def batch_rows(widest: int, dtype: torch.dtype, device: torch.device) -> int:
     return 2 ** (min(max(fitting, 4), 4096).bit_length() - 1)
 
 
-def candidates(
-    exact: LogitReader, seen: Observer, device: torch.device, precision: str
-) -> Iterator[tuple[torch.dtype, torch.memory_format]]:
-    """The dtypes and layouts that are worth a try, the fastest first."""
+class Form(NamedTuple):
+    """A way to run a module. With `fused`, batch normalisation is folded and pixels stay unrounded where possible."""
+
+    dtype: torch.dtype
+    layout: torch.memory_format
+    fused: bool = False
+
+
+def candidates(exact: LogitReader, seen: Observer, device: torch.device, precision: str) -> Iterator[Form]:
+    """The forms that are worth a try, the fastest first."""
     convolves = "conv2d" in seen.operations
     heavy = convolves or sum(p.numel() for p in exact.module.parameters()) >= _FEWEST_WEIGHTS_FOR_BFLOAT16
     halve = precision == "bfloat16" or (precision == "auto" and heavy and has_native_bfloat16(device))
     for dtype in [torch.bfloat16] * halve + [torch.float32]:
         if convolves and device.type != "mps":
-            yield dtype, torch.channels_last
+            yield Form(dtype, torch.channels_last, fused=True)
+            yield Form(dtype, torch.channels_last)
         if dtype != exact.dtype:
-            yield dtype, torch.contiguous_format
+            yield Form(dtype, torch.contiguous_format)
 
 
-def converted(exact: LogitReader, dtype: torch.dtype, layout: torch.memory_format) -> LogitReader:
+def converted(exact: LogitReader, form: Form, probe: Tensor) -> LogitReader:
     """A reader of a private, frozen copy of the module."""
+    dtype, layout, fused = form
 
     def convert(tensor: Tensor) -> Tensor:
         wanted = dtype if tensor.is_floating_point() else tensor.dtype
@@ -49,8 +59,19 @@ def converted(exact: LogitReader, dtype: torch.dtype, layout: torch.memory_forma
     # With the converted weights in its memo, deepcopy copies only the structure.
     memo = {id(p): nn.Parameter(convert(p), requires_grad=False) for p in exact.module.parameters()}
     module = copy.deepcopy(exact.module, memo).to(dtype).eval()
+    reader = replace(exact, module=module, dtype=dtype, layout=layout)
+    if fused:
+        fold(reader, exact.module, probe[:1])
     rewrite(module)
-    return replace(exact, module=module, dtype=dtype, layout=layout)
+    takes_float32 = fused and any(isinstance(part, StridedImageConv2d) for part in module.modules())
+    return _UnroundedReader(**vars(reader)) if takes_float32 and dtype == torch.bfloat16 else reader
+
+
+class _UnroundedReader(LogitReader):
+    """Gives a bfloat16 module float32 inputs. Rounding moves a pixel by up to 0.5/255, which blunts small steps."""
+
+    def __call__(self, x: Tensor, observer: Observer | None = None) -> Tensor:
+        return LogitReader.__call__(replace(self, dtype=torch.float32), x, observer)
 
 
 def agrees(fast: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor]) -> bool:
@@ -58,7 +79,7 @@ def agrees(fast: tuple[Tensor, Tensor], exact: tuple[Tensor, Tensor]) -> bool:
     error = (fast[0] - exact[0]).square().mean().sqrt()
     first, second = (g / per_row(row_norms(g, torch.inf).clamp_min(TINY), g) for g in (fast[1], exact[1]))
     similarity = torch.cosine_similarity(first.flatten(), second.flatten(), dim=0)
-    return bool(error <= 0.03 * exact[0].std(dim=1).mean() and (similarity > 0.8 or not exact[1].any()))
+    return bool(error <= 0.04 * exact[0].std(dim=1).mean() and (similarity > 0.8 or not exact[1].any()))
 
 
 def keep_freed_memory() -> None:

@@ -53,9 +53,9 @@ class Member:
     def speed_up(self, precision: str) -> None:
         """Search on the fastest copy that gives the same answers on the probe, if there is one."""
         fastpath.keep_freed_memory()
-        for dtype, layout in fastpath.candidates(self.exact, self._seen, self._probe.device, precision):
+        for form in fastpath.candidates(self.exact, self._seen, self._probe.device, precision):
             try:
-                reader = fastpath.converted(self.exact, dtype, layout)
+                reader = fastpath.converted(self.exact, form, self._probe)
                 if fastpath.agrees(self._probe_with(reader), self._expected):
                     self.search = reader
                     return

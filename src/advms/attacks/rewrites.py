@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+
+from advms.attacks.folding import Folded
 
 
 def rewrite(module: nn.Module) -> None:
@@ -12,7 +15,10 @@ def rewrite(module: nn.Module) -> None:
         if type(part) is nn.Sequential:
             _cheapen_activations(part)
         elif type(part) is nn.Conv2d and _reads_an_image_on_the_cpu(part):
-            part.__class__ = _ImageConv2d
+            if part.stride[0] == part.stride[1] > 1:
+                part.__class__ = StridedImageConv2d
+            elif part.stride == (1, 1) and part.kernel_size == (3, 3):
+                part.__class__ = _ImageConv2d
 
 
 def _cheapen_activations(layers: nn.Sequential) -> None:
@@ -22,14 +28,13 @@ def _cheapen_activations(layers: nn.Sequential) -> None:
             continue
         if at + 1 < len(layers) and type(layers[at + 1]) is nn.MaxPool2d:
             layers[at], layers[at + 1] = layers[at + 1], layers[at]
-        elif type(layers[at - 1]) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.BatchNorm2d):
+        elif type(layers[at - 1]) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.BatchNorm2d, Folded):
             layers[at] = nn.ReLU(inplace=True)
 
 
 def _reads_an_image_on_the_cpu(layer: nn.Conv2d) -> bool:
     plain = layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-    dense = layer.kernel_size == (3, 3) and layer.stride == layer.dilation == (1, 1)
-    return plain and dense and layer.weight.is_cpu and layer.in_channels <= 3
+    return plain and layer.dilation == (1, 1) and layer.weight.is_cpu and layer.in_channels <= 3
 
 
 class _ImageConv2d(nn.Conv2d):
@@ -55,3 +60,30 @@ class _FoldedBackward(torch.autograd.Function):
         for share, (top, left) in zip(shares, product(range(3), repeat=2), strict=True):
             total[:, :, top : top + height, left : left + width].add_(share)
         return total[:, :, above : height + 2 - above, beside : width + 2 - beside].transpose(0, 1), None
+
+
+class StridedImageConv2d(nn.Conv2d):
+    """It has the same trouble. Being a small part of its network's work, it can also afford a float32 input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _ShuffledBackward.apply(input, self)
+
+
+class _ShuffledBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: nn.Conv2d) -> Tensor:
+        context.layer, context.size = layer, x.shape[-2:]
+        bias = None if layer.bias is None else layer.bias.to(x.dtype)
+        return layer._conv_forward(x, layer.weight.to(x.dtype), bias).to(layer.weight.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """An unstrided convolution gives each position within a stride as a channel, which fills the lanes."""
+        layer, (height, width) = context.layer, context.size
+        stride, (above, beside), (tall, wide) = layer.stride[0], layer.padding, layer.kernel_size
+        taps = functional.pixel_unshuffle(functional.pad(layer.weight, (0, -wide % stride, 0, -tall % stride)), stride)
+        phases = functional.conv2d(gradient, taps.flip(2, 3).transpose(0, 1), padding=[n - 1 for n in taps.shape[2:]])
+        total = functional.pixel_shuffle(phases, stride)
+        # This cuts the padding off, and gives zeros to the last pixels if no window reached them.
+        margins = (-beside, width + beside - total.shape[-1], -above, height + above - total.shape[-2])
+        return functional.pad(total, margins), None

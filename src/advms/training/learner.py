@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from advms.attacks.folding import refresh
 from advms.attacks.member import Member
 from advms.attacks.panel import Panel
 from advms.attacks.presets import Attack
@@ -13,12 +14,14 @@ from advms.attacks.run import run_attack
 from advms.errors import AdvmsError
 from advms.region import Region
 from advms.threat import Threat
+from advms.training.modes import LearningMode
 
 
 class Learner:
     """Holds the weights, their optimiser, and the fast copy that attacks run on."""
 
     def __init__(self, module: nn.Module, probe: Tensor, classes: int, precision: str) -> None:
+        self._mode = LearningMode(module)
         self.module = module.to(probe.device, torch.float32).eval()
         self._member = Member(self.module, probe)
         if self._member.classes < classes:
@@ -36,25 +39,19 @@ class Learner:
                 if weight.ndim == 4:
                     weight.data = weight.data.to(memory_format=torch.channels_last)
         self.optimizer = torch.optim.Adam(weights, betas=(0.9, 0.99), fused=True)
-        self._state = [*self.module.parameters(), *self.module.buffers()]
-        self._search_state = [*self._search.module.parameters(), *self._search.module.buffers()]
 
     def attack(self, plan: Attack, x: Tensor, y: Tensor, threat: Threat, generator: torch.Generator) -> Tensor:
         """Adversarial examples against the current weights, in eval mode."""
         if self._search.module is self.module:
             self.module.eval()
         else:
-            with torch.no_grad():
-                for copy, original in zip(self._search_state, self._state, strict=True):
-                    if copy.data_ptr() != original.data_ptr():
-                        copy.copy_(original)
+            refresh(self._search.module, self.module)
         return run_attack(plan, self._panel, Region.around(x, threat), y, None, generator)
 
     def learn(self, x: Tensor, y: Tensor, learning_rate: float) -> None:
-        self.module.train()
         # Autocast would keep its cast weights until the outermost context ends, which is after many updates.
         halved = self._search.dtype == torch.bfloat16
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=halved, cache_enabled=False):
+        with self._mode.on(len(x)), torch.autocast(x.device.type, torch.bfloat16, enabled=halved, cache_enabled=False):
             logits = self._read(x)
         functional.cross_entropy(logits, y).backward()
         self.optimizer.param_groups[0]["lr"] = learning_rate
