@@ -99,12 +99,14 @@ def test_checkpoints_run_no_code(call, zipped, saved, tmp_path):
 
 def test_bad_files_are_named(saved, tmp_path):
     torch.save(small_cnn(), tmp_path / "whole.pt")
+    (tmp_path / "text.pt").write_text("hi")
     cut, weights = saved(small_cnn(), "cut.pt"), small_cnn().state_dict()
     cut.write_bytes(cut.read_bytes()[:-99])
     weights["0.bias"][0] = torch.nan
     for path, message in [
         (tmp_path / "whole.pt", r"whole\.pt holds a whole pickled model"),
         (tmp_path / "absent.pt", r"Cannot read the weights in .*absent\.pt"),
+        (tmp_path / "text.pt", r"text\.pt: it is damaged"),
         (cut, r"Cannot read the weights in .*cut\.pt"),
         (saved(weights, "nan.safetensors"), r"nan\.safetensors holds NaN"),
         (saved({"epoch": 3}), "holds no state dict"),
@@ -175,4 +177,5 @@ def test_the_command_imports_different_architectures(saved, tmp_path):
     assert (pool.info.class_names, pool.info.threat) == (tuple("abcdefghij"), Threat("8/255"))
     assert pool.probs == (0.5, 0.25, 0.25)
     assert "already holds" in CliRunner().invoke(main, words).stderr
-    assert "advms evaluate" in CliRunner().invoke(main, [*words, "--overwrite"]).stdout
+    again = CliRunner().invoke(main, [*words, "--overwrite", "--mean", "0.13", "--std", "0.3"])
+    assert "normalised with --mean 0.13 --std 0.3." in again.stdout and "advms evaluate" in again.stdout

@@ -74,7 +74,8 @@ def import_(
         f"The pool is in {out}.\n",
         table([(file, name, f"{size:,} parameters") for file, name, size in rows], "<<>"),
         f"\nIt takes inputs of shape {shape}." if shape else "\nIt has no input shape, so it will not resize images.",
-        "To learn how robust it is:",
+        *dict.fromkeys(map(_normalisation, pool.members)),
+        "\nTo learn how robust it is:",
         shared.command("evaluate", out, "--data", "DATA", *radius, "--limit", 1000, *own_model),
     ]
     record = {
@@ -86,3 +87,11 @@ def import_(
         "probs": pool.probs,
     }
     shared.report(as_json, record, "\n".join(lines))
+
+
+def _normalisation(member: object) -> str:
+    """Weights do not record it, and the wrong one would spoil every figure, so the user should see it."""
+    if not isinstance(member, advms.Normalised):
+        return "No normalisation was added. If your data loader applied one, import again with --mean and --std."
+    mean, std = (",".join(f"{value:g}" for value in each.tolist()) for each in (member.input_mean, member.input_std))
+    return f"Inputs are normalised with --mean {mean} --std {std}."

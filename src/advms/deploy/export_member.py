@@ -1,7 +1,9 @@
 """One member as an ONNX graph with a dynamic batch."""
 
 import copy
+import io
 import warnings
+from contextlib import redirect_stderr
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,7 +56,8 @@ class PlainMember(nn.Module):
         state, architecture = self.state_dict(), describe_model(self.member)
         kind = architecture and repr((architecture, self.gives_probabilities, [t.shape for t in state.values()]))
         try:
-            with warnings.catch_warnings(action="ignore"):
+            # torch prints pages of partial graphs when tracing fails.
+            with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
                 program = traced[kind] if kind in traced else self._program(probe[:_TRACED_ROWS])
                 program.apply_weights(state)
                 model = optimize(program.model_proto)

@@ -63,8 +63,10 @@ def _read(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise AdvmsError(f"{path} holds more than weights, or is damaged. Save the model's state_dict().") from error
-    except Exception as error:  # A damaged file can raise anything.
-        raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
+    except Exception as error:  # A damaged file can raise anything, most often with no useful text.
+        is_explained = isinstance(error, OSError | RuntimeError | ValueError | safetensors.SafetensorError)
+        cause = error if is_explained else "it is damaged, or was not written by torch.save."
+        raise AdvmsError(f"Cannot read the weights in {path}: {cause}") from error
 
 
 def _state_dicts(content: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Weights]]:
