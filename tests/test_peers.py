@@ -49,3 +49,10 @@ def test_other_libraries_attack_a_pool_unchanged(attack, norm, pool, sample):
     assert accuracy(pool, found, test.y) < accuracy(pool, test.x, test.y) - 0.15
     assert all(map(torch.equal, before, pool.state_dict().values()))
     assert not any(part.training for part in pool.modules())
+
+
+@pytest.mark.parametrize(("members", "rows"), [(1, 2), (2, 1)])
+def test_gradients_of_a_channels_last_member_suit_attacks_that_view_them(members, rows):
+    pool = advms.Pool([advms.build_model("paper-cnn", (3, 16, 16), 10) for _ in range(members)])
+    x = torch.rand(rows, 3, 16, 16, requires_grad=True)
+    assert torch.autograd.grad(pool(x).sum(), x)[0].is_contiguous()
