@@ -178,6 +178,11 @@ def test_snapped_points_are_inside_at_any_scale(norm, seed):
         assert all(region.contains(region.snap(x)).all() for x in (far, region.sample(torch.Generator())))
 
 
+def test_the_training_ramp_shrinks_a_columns_own_radius_too():
+    region = Region.around(TABLE.encode([ROW]), Threat(0.2, table=TABLE).shrunk(0.5))
+    assert TABLE.decode(region.lower) == [ROW | {"rate": pytest.approx(0.0007), "packets": 0, "age": 85}]
+
+
 def test_rows_that_break_a_rule_are_seen():
     broken = [{"port": 81}, {"proto": "tcp"}, {"Bytes Sent": 4200}, {"packets": 3.5}, {"packets": 8}, {"flag": 2}]
     broken += [{"age": 101}, {"age": 69}, {"load": -1}]
@@ -220,6 +225,18 @@ def test_a_model_without_gradients_is_searched_only_where_columns_move():
     blind = Pool([Wrapped(pool.members[0], before=torch.Tensor.detach)], info=pool.info)
     truth = np.mean(list(least_accuracy(pool, random_rows(48), y, 0.11)))
     assert advms.evaluate(blind, x, y, Threat(0.11), effort="quick").robust_accuracy == pytest.approx(truth, abs=1e-4)
+
+
+@pytest.mark.parametrize("attack", ["audit", "apgd"])
+def test_l2_with_radii_and_one_way_columns_matches_the_closed_form(attack):
+    rules = {"a": "radius=40", "b": "grow", "c": "shrink, radius=0.5", "d": "fixed"}
+    table = TableSchema([Column(name, -100, 100) for name in "abcde"]).with_rules(rules)
+    pool, x, y = problem(1, table=table, x=torch.rand(200, 5))
+    slopes = (1 - 2 * y[:, None]) * pool.members[0].weight[1] * torch.tensor([0.2, 0.1, 0.0025, 0, 0.1])
+    slopes[:, 1], slopes[:, 2] = slopes[:, 1].clamp_min(0), slopes[:, 2].clamp_max(0)
+    truth = (1 - 2 * y) * pool(x)[:, 1] + slopes.norm(dim=1) < 0
+    result = advms.evaluate(pool, x, y, Threat(0.1, "l2"), attack)
+    assert torch.equal(result.predictions[:, 0] == y, truth) and 0 < result.robust_accuracy < result.clean_accuracy
 
 
 @pytest.mark.parametrize("flags", [1, 4])

@@ -169,6 +169,20 @@ def test_rows_on_disk_train_the_same_weights_as_in_memory(tmp_path):
     assert all(map(torch.equal, *(pool.parameters() for pool in pools)))
 
 
+def test_a_sweep_takes_a_folder(tmp_path):
+    study = {
+        "training_radii": [0.02],
+        "members": [1],
+        "attack_radii": [0.02],
+        "attacks": ["fgsm"],
+        "training": {"epochs": 9},
+    }
+    (record,) = advms.sweep(
+        study | {"data": {"source": write_photos(tmp_path / "a"), "size": 6}}, tmp_path / "out"
+    ).records
+    assert (record.inputs, record.robust_accuracy) == (4, 1)
+
+
 def test_the_commands_agree_on_raw_photos(tmp_path):
     photos, pool = write_photos(tmp_path / "photos", 20, [(30, 40), (50, 20), (41, 41)]), tmp_path / "pool"
     printed = run(

@@ -343,3 +343,15 @@ def test_a_pool_that_always_answers_the_majority_is_obvious():
     assert "Majority class" in advms.summary(result)
     x[:, 0] = y
     assert not advms.evaluate(linear([[0.0] * 4, [1, 0, 0, 0]], [0.5, 0]), x, y, Threat(0.1), "fgsm").warnings
+
+
+@pytest.mark.filterwarnings("ignore:No column can move")
+def test_a_sweep_keeps_to_the_rules(trained, tmp_path):
+    study = {"training_radii": [0.1], "members": [1, 2], "attack_radii": [0.3], "limit": 16, "training": {"epochs": 3}}
+    study["attacks"] = [{"name": "audit", "effort": "quick"}]
+    data = {"source": str(trained[1]), "label": "kind"}
+    usual, frozen = (
+        advms.sweep(study | {"data": data | {"columns": each}}, tmp_path) for each in (RULES, {"*": "fixed"})
+    )
+    assert all(record.robust_accuracy < record.clean_accuracy for record in usual.records)
+    assert all(record.robust_accuracy == record.clean_accuracy for record in frozen.records)

@@ -59,6 +59,11 @@ class Region:
     def order(self) -> float:
         return torch.inf if self.threat.norm == "linf" else 2
 
+    @property
+    def has_whole_steps(self) -> bool:
+        """Whether some of a table's columns move only by whole numbers."""
+        return False
+
     def offset(self, x: Tensor) -> Tensor:
         """The way from the centre to `x`, in the units of the radius."""
         return x - self.centre

@@ -32,6 +32,8 @@ class Threat:
     bounds: tuple[float, float] | None
     eight_bit: bool
     table: "TableSchema | None"
+    # Only training's ramp lowers this, for one batch at a time. It is no field, and is never saved.
+    share_of_own_radii = 1.0
 
     def __init__(
         self,
@@ -69,7 +71,9 @@ class Threat:
 
     def shrunk(self, share: float) -> "Threat":
         """The same threat with this share of the radius, and of each column's own."""
-        return replace(self, eps=self.eps * share, table=self.table and self.table.shrunk(share))
+        threat = replace(self, eps=self.eps * share)
+        object.__setattr__(threat, "share_of_own_radii", self.share_of_own_radii * share)
+        return threat
 
     def __repr__(self) -> str:
         return f"Threat({', '.join(f'{name}={value!r}' for name, value in self._fields.items())})"

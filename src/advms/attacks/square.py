@@ -28,14 +28,20 @@ def stripes(region: Region, generator: torch.Generator) -> Tensor:
 def square_search(source: Source, region: Region, record: Record, queries: int, generator: torch.Generator) -> Tensor:
     """Improve on `record.x` one window at a time."""
     propose = _flip_window if region.threat.norm == "linf" else _move_between_windows
+    record.x = _valid(region, record.x)
     record.see(record.x, source.read(record.x, gradient=False))
     for query in range(queries):
         if not record.active.any():
             break
         share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
-        x = region.moved(propose(_as_images(region.offset(record.x)), region, share, generator))
+        x = _valid(region, region.moved(propose(_as_images(region.offset(record.x)), region, share, generator)))
         record.see(x, source.read(x, record.active, gradient=False))
     return record.x
+
+
+def _valid(region: Region, x: Tensor) -> Tensor:
+    """Whole steps can be coarse, so a point between them says little about any row that can be sent."""
+    return region.snap(x) if region.has_whole_steps else x
 
 
 def _flip_window(offset: Tensor, region: Region, share: float, generator: torch.Generator) -> Tensor:

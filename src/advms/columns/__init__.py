@@ -72,10 +72,6 @@ class TableSchema:
         stated = rules_by_name(rules, self.names)
         return replace(self, columns=tuple(replace(c, rules=c.rules.under(stated[c.name])) for c in self.columns))
 
-    def shrunk(self, share: float) -> "TableSchema":
-        radii = {c.name: f"radius={c.rules.radius * share}" for c in self.columns if c.rules.radius and share != 1}
-        return self.with_rules(radii) if radii else self
-
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `from_dict` accepts."""
         return {"label": self.label, "scaled": self.scaled, "columns": [column.to_dict() for column in self.columns]}

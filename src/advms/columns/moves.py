@@ -7,6 +7,7 @@ from torch import Tensor
 
 from advms.columns import TableSchema
 from advms.columns.rules import listed
+from advms.threat import Threat
 
 # 0.07 * 100 must count as seven whole steps, and so must 0.29 * 100 as twenty-nine.
 _STEP_SLACK = 1e-9
@@ -26,32 +27,33 @@ class Moves:
         self._falls = table.each(lambda column: column.rules.change != "grow")
         self._rises = table.each(lambda column: column.rules.change != "shrink")
 
-    def reach(self, eps: float) -> Tensor:
+    def reach(self, threat: Threat) -> Tensor:
         """How far each column may move if no other does. It is 0 for those that cannot move."""
-        reach = self._radius.where(self._radius > 0, eps * self._range) * (eps > 0)
+        own = self._radius * (threat.share_of_own_radii if threat.eps else 0)
+        reach = own.where(self._radius > 0, threat.eps * self._range)
         return reach.where(~self._fixed & (self._in_steps(reach) > 0), 0)
 
-    def box(self, values: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def box(self, values: Tensor, threat: Threat) -> tuple[Tensor, Tensor]:
         """The least and greatest allowed values. A value that is past a limit may stay where it is."""
-        reach = self.reach(eps)
+        reach = self.reach(threat)
         down = (values - self._least).clamp_min(0).minimum(reach) * self._falls
         up = (self._most - values).clamp_min(0).minimum(reach) * self._rises
         lower, upper = values - self._in_steps(down), values + self._in_steps(up)
         return lower.maximum(self._least.minimum(values)), upper.minimum(self._most.maximum(values))
 
-    def moved_values(self, originals: Tensor, x: Tensor, eps: float) -> Tensor:
+    def moved_values(self, originals: Tensor, x: Tensor, threat: Threat) -> Tensor:
         """The values of adversarial inputs, with every digit of the originals that float32 could not hold."""
         table = self.table
         values = table.short_values_of(x)
         values = (originals + (values - originals).round()).where(self.whole, values)
         unmoved = (x.cpu() == table.inputs_of(originals))[:, table.features]
-        return originals.where(unmoved, values).clamp(*self.box(originals, eps))
+        return originals.where(unmoved, values).clamp(*self.box(originals, threat))
 
-    def surprises(self, eps: float) -> Iterator[str]:
+    def surprises(self, threat: Threat) -> Iterator[str]:
         """Columns that the user did not fix, and that stay put all the same."""
-        reach = self.reach(eps)
+        reach = self.reach(threat)
         stuck = ((reach == 0) & ~self._fixed).nonzero()[:, 0].tolist()
-        if eps and (stuck or not reach.any()):
+        if threat.eps and (stuck or not reach.any()):
             names = listed(self.table.columns[number].name for number in stuck)
             cause = f"the radius is less than one whole step, or the training rows never vary, in {names}"
             yield (

@@ -32,13 +32,17 @@ class TableRegion(Region):
     @classmethod
     def of_table(cls, centre: Tensor, threat: Threat, table: TableSchema) -> "TableRegion":
         moves, values = moves_of(table), table.values_of(centre)
-        reach = moves.reach(threat.eps)
-        lower, upper = (_inputs(table, edge, values, centre) for edge in moves.box(values, threat.eps))
+        reach = moves.reach(threat)
+        lower, upper = (_inputs(table, edge, values, centre) for edge in moves.box(values, threat))
         # Searches need a column to work on, even if its box leaves it no room.
         moving = reach.nonzero()[:, 0] if reach.any() else torch.zeros(1, dtype=torch.long)
         units = (reach / table.scale / threat.eps).where(reach > 0, 1)[moving].float().to(centre.device)
         features = table.features[moving].to(centre.device)
         return cls(threat, centre, lower.minimum(centre), upper.maximum(centre), moves, reach, features, units)
+
+    @property
+    def has_whole_steps(self) -> bool:
+        return bool(self.reach[self.moves.whole].any())
 
     def offset(self, x: Tensor) -> Tensor:
         return (x - self.centre)[:, self.features] / self.units
@@ -66,19 +70,19 @@ class TableRegion(Region):
 
     def snap(self, x: Tensor) -> Tensor:
         """Move whole-number columns by whole steps."""
-        table, whole = self.moves.table, self.moves.whole & (self.reach > 0)
-        if not whole.any():
+        if not self.has_whole_steps:
             return x
+        table, whole = self.moves.table, self.moves.whole
         values = table.values_of(self.centre)
         change = table.values_of(x) - values
         change = change.round().where(whole, change) if self.threat.norm == "linf" else self._rounded_in_ball(change)
-        moved = (values + change).clamp(*self.moves.box(values, self.threat.eps))
+        moved = (values + change).clamp(*self.moves.box(values, self.threat))
         return _inputs(table, moved, values, self.centre).clamp(self.lower, self.upper)
 
     def contains(self, x: Tensor) -> Tensor:
         table = self.moves.table
         values, moved = table.values_of(self.centre), table.values_of(x)
-        (lower, upper), change = self.moves.box(values, self.threat.eps), moved - values
+        (lower, upper), change = self.moves.box(values, self.threat), moved - values
         slack = 2 * (table.slack(values) + table.slack(moved))
         allowed = (moved >= lower - slack) & (moved <= upper + slack)
         allowed &= ~self.moves.whole | ((change - change.round()).abs() <= slack)

@@ -92,7 +92,7 @@ class Evaluation:
             *Baseline(evidence, labels, probs, class_names).in_words(
                 measured["clean_accuracy"], measured["robust_accuracy"]
             ),
-            *(moves_of(table).surprises(self.threat.eps) if table else ()),
+            *(moves_of(table).surprises(self.threat) if table else ()),
         )
         return Result(
             attack="audit" if audited else str(self.plan),

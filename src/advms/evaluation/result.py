@@ -123,7 +123,7 @@ class Result:
 
     def _moved_rows(self, rows: Tensor | slice, x: Tensor) -> list[Row]:
         table, originals = self._table()
-        return table.rows_of(moves_of(table).moved_values(originals[rows], x, self.threat.eps))
+        return table.rows_of(moves_of(table).moved_values(originals[rows], x, self.threat))
 
     def _table(self) -> tuple[TableSchema, Tensor]:
         if self.threat.table is None or self.originals is None:

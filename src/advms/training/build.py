@@ -64,7 +64,7 @@ class PoolBuild:
 
     def warn_of_faults(self, of_pool: str = "") -> None:
         threat = self._training.threat
-        for surprise in moves_of(threat.table).surprises(threat.eps) if threat.table else ():
+        for surprise in moves_of(threat.table).surprises(threat) if threat.table else ():
             warnings.warn(surprise, AdvmsWarning, stacklevel=3)
         for number, history in enumerate(self._histories):
             if fault := Check(**history["checks"][history["best_epoch"] - 1]).fault:
