@@ -158,6 +158,15 @@ def test_trained_photos_stay_out_of_the_test_split_as_the_folder_grows(tmp_path)
     tested = set(advms.load_test_split(write_photos(tmp_path / "a", 40, first=20), pool).origins)
     assert tested > set(data.test.origins) and not tested & trained
     assert len(advms.load_test_split(write_photos(tmp_path / "new", 5, first=100), pool)) == 10
+    assert set(advms.load_test_split(tmp_path / "a", pool, test_share=0.2).origins) == tested
+    with pytest.raises(AdvmsError, match="held out 20%"):
+        advms.load_test_split(tmp_path / "a", pool, test_share=0.5)
+
+
+def test_testing_on_the_training_rows_is_pointed_out(tmp_path):
+    pool = advms.train(advms.load_data(write_photos(tmp_path / "a"), test_share=0), Threat(0), 1, epochs=9)
+    with pytest.warns(AdvmsWarning, match="trained on"):
+        advms.load_test_split(tmp_path / "a", pool)
 
 
 def test_rows_on_disk_train_the_same_weights_as_in_memory(tmp_path):

@@ -334,6 +334,15 @@ def test_a_pool_without_a_table_must_be_told_the_units(tmp_path):
     assert 7.5 <= result.adversarial_rows()[1]["a"] <= 8
 
 
+@pytest.mark.filterwarnings("ignore:Member 0")
+def test_balanced_training_keeps_a_rare_class():
+    rare = np.arange(1500) % 30 == 0
+    data = advms.load_data({"a": np.random.default_rng(0).normal(2.5 * rare), "label": rare})
+    pools = (advms.train(data, Threat(0.05), 1, epochs=4, steps=1, balance=each) for each in (False, True))
+    plain, balanced = (advms.evaluate(pool, data.test.x, data.test.y, Threat(0.05), "fgsm") for pool in pools)
+    assert balanced.balanced_robust_accuracy > plain.balanced_robust_accuracy + 0.1
+
+
 def test_a_pool_that_always_answers_the_majority_is_obvious():
     x, y, names = torch.rand(200, 4), (torch.arange(200) < 10).long(), ("benign", "malware")
     result = advms.evaluate(Pool([Constant(0, 2)], info=PoolInfo(class_names=names)), x, y, Threat(0.1), "fgsm")

@@ -29,6 +29,7 @@ from advms.cli import shared
 @click.option("--learning-rate", type=float, show_default="0.002", help="Adam's peak learning rate.")
 @click.option("--ramp", type=float, show_default="0.33", help="The share of training over which the radius grows.")
 @click.option("--augment", default="auto", help="auto, none, flip, shift or flip-shift.")
+@click.option("--balance", is_flag=True, help="Draw every class equally often, so that a rare one is not given up.")
 @click.option("--seed", default=0, help="Decides the weights.")
 @click.option("--overwrite", is_flag=True, help="Discard the pool in the folder and start again.")
 @shared.worker_options

@@ -73,7 +73,11 @@ def name_key(name: object) -> str:
 def name_hint(wanted: str, names: Iterable[str]) -> str:
     keys = {name_key(name): name for name in names}
     near = get_close_matches(name_key(wanted), keys, n=1)
-    return f"Did you mean {keys[near[0]]!r}?" if near else f"The columns are {listed(keys.values())}."
+    if near or not keys:
+        return f"Did you mean {keys[near[0]]!r}?" if near else "It has no other columns."
+    # The label is often the last of many columns.
+    *others, last = keys.values()
+    return f"The columns are {listed(others)}, then {last[:60]!r}." if others else f"The only column is {last[:60]!r}."
 
 
 def listed(names: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
@@ -121,12 +122,9 @@ class _Listing:
 
 def _require_classes(folder: Path, names: list[str]) -> None:
     """Folders that all hold the same folders, and no images, are more likely data sets than classes."""
-    inside = []
-    for name in names:
-        entries = _entries(folder / name)
-        if any(entry.name.lower().endswith(_IMAGE_SUFFIXES) for entry in entries):
-            return
-        inside.append({entry.name for entry in entries if entry.is_dir() and _holds_images(Path(entry.path))})
+    if any(_has_own_images(folder / name) for name in names):
+        return
+    inside = [{inner.name for inner in _subfolders(folder / name) if _holds_images(inner)} for name in names]
     if len(shared := set.intersection(*inside)) > 1:
         raise AdvmsError(
             f"{folder} holds several data sets or splits, as each of {listed(names)} holds {listed(sorted(shared))}. "
@@ -135,7 +133,14 @@ def _require_classes(folder: Path, names: list[str]) -> None:
 
 
 def _holds_images(folder: Path) -> bool:
-    return any(images_under(str(folder), []))
+    return _has_own_images(folder) or any(images_under(str(folder), []))
+
+
+def _has_own_images(folder: Path) -> bool:
+    """This stops at the first image, where a sorted listing would read the whole folder."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entry.name.lower().endswith(_IMAGE_SUFFIXES) and entry.name[0] != "." for entry in entries)
+    return False
 
 
 def _subfolders(folder: Path) -> list[Path]:

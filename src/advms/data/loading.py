@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from advms.data.dataset import Data, Split
 from advms.data.downloads import SOURCES, fetch
 from advms.data.request import Request
 from advms.data.torch_datasets import class_names_of, dataset_pair
-from advms.errors import AdvmsError
+from advms.errors import AdvmsError, AdvmsWarning
 from advms.pool import Pool, PoolInfo
 from advms.store.files import PathLike
 
@@ -73,6 +74,9 @@ def load_for_pool(source: Any, pool: nn.Module, *, test: Any = None, **options: 
     if info.table and not data.table:
         raise AdvmsError("The pool takes the rows of a table by column name. Give it a CSV or parquet file.")
     split = data.test_split_for(info.class_names)
+    if info.training and not data.holdout and info.training.get("data") == split.digest():
+        message = "These are the rows that the pool was trained on, so its figures on them will be too high."
+        warnings.warn(message, AdvmsWarning, stacklevel=3)
     return Data(split, split, notes=data.notes)
 
 

@@ -66,7 +66,7 @@ def read_images(train: list[Path], test: list[Path] | None, request: Request) ->
 
     @cache
     def pixels() -> DiskRows:
-        place = [shard.resolve() for shard in shards]
+        place = [str(shard.resolve()) for shard in shards]
         return decoded(
             place, place, count, lambda: _images(shards), lambda: islice(_images(train), SAMPLED_IMAGES), request
         )

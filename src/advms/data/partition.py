@@ -73,9 +73,14 @@ class Partition:
             both = np.concatenate([labels.numbers, test.renumbered(labels.names).numbers])
             return cls(Labels(both, labels.names), rows, torch.arange(len(rows), len(both)), test_start=len(rows))
         share, holdout = request.test_share, None
-        if request.pool and share is None:
+        if request.pool and share != 1:
             holdout = (request.pool.training or {}).get("holdout")
-            share = holdout["share"] if holdout else 1
+            if holdout and share not in (None, holdout["share"]):
+                raise AdvmsError(
+                    f"The pool held out {holdout['share']:.0%} of its data, and another share could test it on "
+                    "training rows. Leave out test_share, or set it to 1 for all rows."
+                )
+            share = holdout["share"] if holdout else share or 1
         if share == 0:
             return cls(labels, rows, rows[:0])
         if share != 1:
@@ -88,7 +93,7 @@ class Partition:
                 tested = rows[held]
                 note = f"{len(tested):,} of the {len(rows):,} rows are held out for testing (seed {holdout['seed']})."
                 return cls(labels, rows[~held], tested, holdout, note)
-        return cls(labels, rows, rows)
+        return cls(labels, rows, rows, note=f"All {len(rows):,} rows are test rows.")
 
     def data(
         self,

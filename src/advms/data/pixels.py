@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import IO
 
+import numpy as np
+
 from advms.data.decoding import ColourFound, Named, Shape, choose_shape, parse_size, write_images
 from advms.data.disk import DiskRows, cached_pixels, write_pixel_header
 from advms.data.images import is_image_shape
@@ -15,7 +17,7 @@ from advms.version import __version__
 
 def decoded(
     place: object,
-    files: Iterable[str | os.PathLike[str]],
+    files: list[str],
     count: int,
     images: Callable[[], Iterable[Named]],
     sample: Callable[[], Iterable[Named]],
@@ -42,13 +44,10 @@ def decoded(
     return cached_pixels((place, taken, size), (__version__, _stamps(files)), write)
 
 
-def _stamps(files: Iterable[str | os.PathLike[str]]) -> str:
+def _stamps(files: list[str]) -> str:
     """Whatever changes with a file. Copying can keep its modification time, but not its change time."""
-    total = hashlib.sha256()
-    for file in files:
-        try:
-            status = os.stat(file)  # noqa: PTH116 (A Path for each file would double the time of a second load.)
-        except OSError as error:
-            raise AdvmsError(f"Cannot read {file}: {error.strerror}.") from error
-        total.update(os.fsencode(f"{file}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0"))
-    return total.hexdigest()
+    try:
+        stamps = np.array([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)], np.int64)
+    except OSError as error:
+        raise AdvmsError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return hashlib.sha256(os.fsencode("\0".join(files)) + stamps.tobytes()).hexdigest()

@@ -30,7 +30,7 @@ class Check:
     @property
     def fault(self) -> str | None:
         if self.collapsed:
-            return "collapsed: it answers one class whatever the input. Use more epochs or a smaller radius"
+            return "collapsed: it answers one class whatever the input. Use more epochs, a smaller radius or balance"
         if self.robust_accuracy < 0.05 * self.clean_accuracy:
             return "has almost no robustness on held-out rows. Use more attack steps or a smaller radius"
         return None

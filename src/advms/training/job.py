@@ -64,7 +64,7 @@ class Training:
         seed, learner = self.member_seed(number), self.learner_for(self.fresh_module(number))
         state = Checkpoint.restore(path, learner) if path and path.exists() else Checkpoint()
         advance(sum(map(self._epoch_work, range(len(state.checks)))))
-        held_out = self._batch(self._rows[0])
+        held_out = self._batch(self._balanced(self._rows[0], generator_for(self.recipe.seed, "check")))
         for epoch in range(len(state.checks), self.recipe.epochs):
             # Each epoch has its own streams, so resuming needs no generator state.
             with plain_torch(derive_seed(seed, "dropout", epoch), self.device):
@@ -73,7 +73,7 @@ class Training:
                     raise AdvmsError(f"Member {number} diverged in epoch {epoch + 1}. Use a lower learning rate.")
                 check = run_check(learner, *held_out, self.threat, self._batch(self._rows[1][:_SEEN_ROWS]))
             # The bar to clear is the best check so far, so small losses cannot add up.
-            if all(check.replaces(earlier, len(self._rows[0])) for earlier in state.checks):
+            if all(check.replaces(earlier, self._checked_rows) for earlier in state.checks):
                 state.best_epoch = epoch + 1
                 state.best_weights = {name: t.clone() for name, t in learner.module.state_dict().items()}
             state.checks.append(check)
@@ -86,7 +86,7 @@ class Training:
         return learner.module.eval().cpu(), history
 
     def _run_epoch(self, learner: Learner, epoch: int, generator: torch.Generator, advance: Advance) -> None:
-        rows = self._rows[1][torch.randperm(len(self._rows[1]), generator=generator)]
+        rows = self._balanced(self._rows[1], generator)[torch.randperm(len(self._rows[1]), generator=generator)]
         # Equal batches: a last one of a single row would break batch normalisation.
         for batch, done in zip(rows.tensor_split(self._batches), self._schedule(epoch), strict=True):
             x, y = self._batch(batch)
@@ -104,6 +104,22 @@ class Training:
         order = torch.randperm(count, generator=generator_for(self.recipe.seed, "held out"))
         held_out = min(_MOST_HELD_OUT_ROWS, max(1, count // 20))
         return order[:held_out], order[held_out:]
+
+    def _balanced(self, rows: Tensor, generator: torch.Generator) -> Tensor:
+        """If the recipe asks for it, as many rows with the same number from each class. Rare ones repeat."""
+        if not self.recipe.balance:
+            return rows
+        rows = rows[torch.randperm(len(rows), generator=generator)]
+        labels, order = self.data.train.y[rows].sort(stable=True)
+        counts, turns = labels.unique_consecutive(return_counts=True)[1], torch.arange(len(rows))
+        classes = turns % len(counts)
+        return rows[order[(counts.cumsum(0) - counts)[classes] + turns // len(counts) % counts[classes]]]
+
+    @property
+    def _checked_rows(self) -> int:
+        """How many independent rows a check is worth."""
+        counts = self.data.train.y[self._rows[0]].unique(return_counts=True)[1]
+        return int(len(counts) ** 2 / (1 / counts).sum()) if self.recipe.balance else len(self._rows[0])
 
     @property
     def _batches(self) -> int:

@@ -22,6 +22,7 @@ class Recipe:
     ramp: float = 1 / 3
     augment: str
     seed: int = 0
+    balance: bool = False
 
     def __post_init__(self) -> None:
         for count in ("epochs", "steps", "batch_size"):

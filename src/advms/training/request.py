@@ -86,6 +86,8 @@ def _settings(training: Training) -> dict[str, Any]:
         raise AdvmsError("The model gives no gradient for its input, so it cannot be trained against PGD.")
     data = training.data
     settings = {**asdict(training.recipe), "model": _model_name(module), "data": data.train.digest()}
+    if not training.recipe.balance:
+        del settings["balance"]
     if data.holdout:
         settings["holdout"] = data.holdout
     return json.loads(json.dumps(settings, default=lambda number: number.item()))

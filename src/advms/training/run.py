@@ -30,6 +30,7 @@ def train(
     learning_rate: float = Recipe.learning_rate,
     ramp: float = Recipe.ramp,
     augment: str = "auto",
+    balance: bool = False,
     seed: int = Recipe.seed,
     out: PathLike | None = None,
     overwrite: bool = False,
@@ -51,6 +52,7 @@ def train(
         learning_rate: Adam's peak learning rate.
         ramp: The share of the training over which the radius grows from zero.
         augment: "auto", "none", "flip", "shift" or "flip-shift".
+        balance: Draw every class equally often, so that a rare one is not given up.
         seed: Decides the weights. It does not affect the pool's draws.
         out: A folder to keep the pool in. The same call then resumes a killed run, and a larger
             `members` grows the pool.
@@ -62,6 +64,7 @@ def train(
         progress: Show a progress bar. The default shows it on a terminal.
     """
     recipe = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate, "ramp": ramp, "seed": seed}
+    recipe["balance"] = bool(balance)
     training = checked_training(data, threat, model, choose_devices(device)[0], precision, epochs, augment, **recipe)
     wanted = wanted_config(training, members)
     with nullcontext() if out is None else locked(out) as folder:
