@@ -21,8 +21,9 @@ from PIL import Image
 import advms
 
 MEASURE = """
-import json, sys, time, torch, advms
+import json, sys, time, torch, warnings
 from advms import Threat, load_data, train
+warnings.simplefilter("ignore")  # One epoch is too short to learn from.
 path = sys.argv[1]
 {setup}
 started = time.perf_counter()

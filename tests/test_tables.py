@@ -99,7 +99,7 @@ def same(first, second):
 
 @pytest.fixture(scope="module")
 def clean():
-    return advms.load_data({name: [row[name] for row in ROWS] for name in ROWS[0]}, label="kind", columns=RULES)
+    return advms.load_data(ROWS, label="kind", columns=RULES)
 
 
 def test_a_clean_table_is_scaled_by_its_training_rows(clean):
@@ -146,6 +146,7 @@ def changed(row, **cells):
         ('a,kind\n"1,234",x\n"2,500",y\n', "may have decimals or thousands"),
         ("a;kind\n1.234;x\n2.500;y\n", "may have decimals or thousands"),
         ("a,kind\n", "no rows"),
+        ("0,0,tcp\n1,2.5,udp\n", "no header that names 'kind'"),
         ("\n\n", "is empty"),
         (b"PK\3\4\0\0", "not text"),
     ],
@@ -336,11 +337,12 @@ def test_a_pool_without_a_table_must_be_told_the_units(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Member 0")
 def test_balanced_training_keeps_a_rare_class():
-    rare = np.arange(1500) % 30 == 0
-    data = advms.load_data({"a": np.random.default_rng(0).normal(2.5 * rare), "label": rare})
-    pools = (advms.train(data, Threat(0.05), 1, epochs=4, steps=1, balance=each) for each in (False, True))
+    rare = np.arange(3000) % 30 == 0
+    data = advms.load_data({"a": np.random.default_rng(0).normal(2 * rare), "label": rare}, test_share=0.5)
+    pools = (advms.train(data, Threat(0.05), 1, epochs=3, steps=1, balance=each) for each in (False, True))
     plain, balanced = (advms.evaluate(pool, data.test.x, data.test.y, Threat(0.05), "fgsm") for pool in pools)
-    assert balanced.balanced_robust_accuracy > plain.balanced_robust_accuracy + 0.1
+    assert plain.class_accuracy[1]["robust_accuracy"] < 0.3
+    assert all(entry["robust_accuracy"] > 0.5 for entry in balanced.class_accuracy)
 
 
 def test_a_pool_that_always_answers_the_majority_is_obvious():

@@ -4,6 +4,7 @@ import codecs
 import csv
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -104,7 +105,13 @@ def _header(head: str, wanted: Sequence[str], path: Path) -> _Record:
         pairs += pairwise([*records, *records[-1:]])
     if not pairs:
         raise AdvmsError(f"{path} is empty.")
-    return max(pairs, key=likeness)[0]
+    header = max(pairs, key=likeness)[0]
+    if keys.isdisjoint(map(name_key, header.cells)) and any(re.fullmatch(r"-?[\d.,]+", cell) for cell in header.cells):
+        raise AdvmsError(
+            f"{path} has no header that names {wanted[0]!r} in its first {_HEAD_ROWS} rows. A table needs a row of "
+            "column names, and label= (--label) says which column holds the class."
+        )
+    return header
 
 
 def _records(head: str, separator: str) -> Iterator[_Record]:

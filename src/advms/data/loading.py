@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ def load_data(
     Args:
         source: "mnist", "fashion-mnist" or "cifar10", which are downloaded once; "fashion-sample", which is
             built in; the path of image folders, a CSV or parquet table, an npz file, npy files, IDX files or
-            CIFAR python batches; a pair (x, y), a PyTorch `Dataset`, a data frame or a dict of columns; or
-            "package.module:function" that returns one of these. A name wins over a folder of that name.
+            CIFAR python batches; a pair (x, y), a PyTorch `Dataset`, a data frame, a dict of columns or a list of
+            rows; or "package.module:function" that returns one of these. A name wins over a folder of that name.
         test: The test rows, of the same kind as `source`, if they are kept apart.
         test_share: The share of each class to hold out if there are no test rows. The default is 0.2.
         split_seed: Decides which rows are held out.
@@ -126,6 +127,8 @@ def _find(source: Any) -> _Found:
         return _Found(_read_whole, lambda: source)
     if isinstance(source, tuple) and len(source) == 2:
         return _Found(arrays.read_arrays, source)
+    if isinstance(source, list) and source and isinstance(source[0], Mapping):
+        source = {name: [row.get(name) for row in source] for name in dict.fromkeys(chain.from_iterable(source))}
     if isinstance(source, Mapping) or hasattr(source, "__arrow_c_stream__"):
         return _Found(_read_tables, source)
     if isinstance(source, DataLoader):
