@@ -114,7 +114,7 @@ def test_every_bad_image_is_named(tmp_path):
     (tmp_path / "a/red/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(AdvmsError, match=r"blue.001\.png.*red.001\.png.*phone\.HEIC"):
         advms.load_data(tmp_path / "a")
-    assert not list((tmp_path / "cache/decoded").iterdir())
+    assert not list((tmp_path / "cache/decoded").glob("*-*"))
 
 
 def test_images_are_decoded_once_and_again_after_a_change(tmp_path, monkeypatch):
@@ -125,7 +125,10 @@ def test_images_are_decoded_once_and_again_after_a_change(tmp_path, monkeypatch)
         assert advms.load_data(tmp_path / "a", test_share=0).train.digest() == before.digest()
     Image.new("RGB", (10, 12), "white").save(file)
     assert advms.load_data(tmp_path / "a", test_share=0).train.x[0].min() == 1 > before.x[0].min()
-    assert len(list((tmp_path / "cache/decoded").iterdir())) == 1
+    (cached,) = (tmp_path / "cache/decoded").glob("*-*")
+    cached.write_bytes(cached.read_bytes()[:-100])
+    monkeypatch.delattr("os.pread", raising=False)
+    assert torch.equal(advms.load_data(tmp_path / "a", test_share=0).train.x[1:], before.x[1:])
 
 
 def test_workers_and_a_closed_cache_give_the_same_pixels(tmp_path, monkeypatch):

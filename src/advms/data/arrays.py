@@ -57,9 +57,9 @@ def _arranged(x: Any) -> Stored:
     if isinstance(x, DiskRows):
         return x
     if isinstance(x, Path):
-        return DiskRows.of(partial(_map_arranged, x.absolute()), partial(_map_arranged, x.absolute()))
+        return DiskRows.of_map(partial(_map_arranged, x.absolute()), portable=True)
     if isinstance(x, np.memmap):
-        return DiskRows.of(partial(channels_first, x))
+        return DiskRows.of_map(partial(channels_first, x))
     x = x if isinstance(x, Tensor) and not x.requires_grad else as_tensor(x, "inputs")
     if x.ndim < 2:
         raise AdvmsError(f"The inputs need a batch axis first, as in (N, features), not shape {tuple(x.shape)}.")

@@ -6,12 +6,13 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -21,29 +22,47 @@ from advms.errors import AdvmsError, AdvmsWarning
 from advms.store.cache import cache_folder
 from advms.store.files import digest
 
+Read = Callable[[NDArray[np.int64]], NDArray[Any]]
+
 _PIECE_VALUES = 2**21
 _MOST_PICKLED_BYTES = 2**30
 
 
 @dataclass(frozen=True, eq=False)
 class DiskRows:
-    """Chosen rows of a memory-mapped array. Indexing reads them into a tensor.
+    """Chosen rows of an array on disk. Indexing reads them into a tensor, and keeps nothing in memory.
 
     Attributes:
-        mapped: Maps the array afresh. A map that stayed open would keep every page that was ever read.
-        reopen: The same, for another process.
+        read: Gives the array's numbered rows.
+        read_elsewhere: The same, for another process.
     """
 
-    mapped: Callable[[], NDArray[Any]]
+    read: Read
     index: NDArray[np.int64]
     row_shape: tuple[int, ...]
     dtype: torch.dtype
-    reopen: Callable[[], NDArray[Any]] | None = None
+    read_elsewhere: Read | None = None
 
     @classmethod
-    def of(cls, mapped: Callable[[], NDArray[Any]], reopen: Callable[[], NDArray[Any]] | None = None) -> "DiskRows":
-        array = mapped()
-        return cls(mapped, np.arange(len(array)), array.shape[1:], _tensor(array[:0].copy()).dtype, reopen)
+    def of_map(cls, mapped: Callable[[], NDArray[Any]], portable: bool = False) -> "DiskRows":
+        """`mapped` is called for each read, since a map that stays open keeps every page that was touched."""
+        read = partial(_read_map, mapped)
+        return cls._whole(read, len(mapped()), read if portable else None)
+
+    @classmethod
+    def of_file(
+        cls, file: IO[bytes], dtype: Any, shape: tuple[int, ...], start: int = 0, path: Path | None = None
+    ) -> "DiskRows":
+        """Rows that follow each other from `start`. The file is closed when they are dropped."""
+        file.flush()
+        read = partial(_read_file, file, np.dtype(dtype), shape, start)
+        weakref.finalize(read, file.close)
+        return cls._whole(read, shape[0], partial(_read_map, partial(np.load, path, mmap_mode="r")) if path else None)
+
+    @classmethod
+    def _whole(cls, read: Read, rows: int, read_elsewhere: Read | None) -> "DiskRows":
+        empty = _tensor(read(np.arange(0)))
+        return cls(read, np.arange(rows), tuple(empty.shape[1:]), empty.dtype, read_elsewhere)
 
     @property
     def shape(self) -> torch.Size:
@@ -57,7 +76,7 @@ class DiskRows:
         return len(self.index)
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
-        return _tensor(self.mapped()[self.chosen(rows).index]).to(self.dtype)
+        return _tensor(self.read(self.chosen(rows).index)).to(self.dtype)
 
     def chosen(self, rows: Tensor | slice) -> "DiskRows":
         """Some of the rows, still on disk."""
@@ -65,8 +84,8 @@ class DiskRows:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Other machines do not share this disk, so the rows themselves travel unless they are too many.
-        if self.reopen and self.shape.numel() * self.dtype.itemsize > _MOST_PICKLED_BYTES:
-            return DiskRows, (self.reopen, self.index, self.row_shape, self.dtype, self.reopen)
+        if self.read_elsewhere and self.shape.numel() * self.dtype.itemsize > _MOST_PICKLED_BYTES:
+            return DiskRows, (self.read_elsewhere, self.index, self.row_shape, self.dtype, self.read_elsewhere)
         return torch.from_numpy, (self[:].numpy(),)
 
 
@@ -91,50 +110,69 @@ def cached_pixels(place: object, content: object, write: Callable[[IO[bytes]], N
         return _pixel_rows(path.open("rb"), path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # This also clears the drafts of runs that were killed. Readers keep their files open.
-        for stale in path.parent.glob(f"{prefix}-*"):
-            stale.unlink(missing_ok=True)
-        file: IO[bytes] = tempfile.NamedTemporaryFile(dir=path.parent, prefix=f"{prefix}-", delete=False)  # noqa: SIM115
+        lock = filelock.FileLock(path.with_name(f"{prefix}.lock")).acquire()
     except OSError as error:
         message = f"Cannot keep decoded images in {path.parent} ({error.strerror}). Set ADVMS_CACHE to another folder."
         warnings.warn(message, AdvmsWarning, stacklevel=1)
         file = tempfile.TemporaryFile()  # noqa: SIM115
         write(file)
         return _pixel_rows(file, None)
-    draft = Path(file.name)
-    try:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-        with suppress(FileNotFoundError):  # Another run is decoding the same images, and will keep its own file.
-            draft.replace(path)
-    except OSError as error:
-        raise AdvmsError(f"Cannot write {path}: {error.strerror}. Set ADVMS_CACHE to another folder.") from error
-    finally:
-        draft.unlink(missing_ok=True)
-    return _pixel_rows(file, path)
+    with lock:
+        with suppress(OSError, ValueError):  # Another run may have held the lock for the same work.
+            return _pixel_rows(path.open("rb"), path)
+        _replace_files(prefix, path, write)
+        return _pixel_rows(path.open("rb"), path)
 
 
 def write_pixel_header(file: IO[bytes], shape: tuple[int, ...]) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
 
 
+def _replace_files(prefix: str, path: Path, write: Callable[[IO[bytes]], None]) -> None:
+    def clear() -> None:
+        # This includes the drafts of runs that were killed. A run that still reads a file has it open.
+        for stale in set(path.parent.glob(f"{prefix}-*")) - {path}:
+            with suppress(OSError):
+                stale.unlink()
+
+    clear()
+    try:
+        # Unlike an ordinary file, this copy of the user's images is closed to other users.
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f"{prefix}-", delete=False) as draft:
+            write(draft)
+            draft.flush()
+            os.fsync(draft.fileno())
+        Path(draft.name).replace(path)
+    except OSError as error:
+        raise AdvmsError(f"Cannot write {path}: {error.strerror}. Set ADVMS_CACHE to another folder.") from error
+    finally:
+        clear()
+
+
 def _pixel_rows(file: IO[bytes], path: Path | None) -> DiskRows:
-    file.seek(0)
-    np.lib.format.read_magic(file)
-    shape = np.lib.format.read_array_header_1_0(file)[0]
-    reopen = partial(np.load, path, mmap_mode="r") if path else None
-    return DiskRows.of(mapper(file, np.uint8, shape, file.tell()), reopen)
+    with ExitStack() as unless_sound:
+        unless_sound.enter_context(file).seek(0)
+        np.lib.format.read_magic(file)
+        shape, start = np.lib.format.read_array_header_1_0(file)[0], file.tell()
+        if file.seek(0, os.SEEK_END) != start + math.prod(shape):
+            raise ValueError("The file was cut short.")
+        unless_sound.pop_all()
+    return DiskRows.of_file(file, np.uint8, shape, start, path)
 
 
-def mapper(file: IO[bytes], dtype: Any, shape: tuple[int, ...], offset: int = 0) -> Callable[[], NDArray[Any]]:
-    """A function that maps the open file. The file closes when the function is dropped."""
+def _read_map(mapped: Callable[[], NDArray[Any]], rows: NDArray[np.int64]) -> NDArray[Any]:
+    return mapped()[rows]
 
-    def mapped() -> NDArray[Any]:
-        return np.memmap(file, dtype, "r", offset, shape)
 
-    weakref.finalize(mapped, file.close)
-    return mapped
+def _read_file(
+    file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], start: int, rows: NDArray[np.int64]
+) -> NDArray[Any]:
+    """For scattered rows, reading at a position is several times faster than a map. Windows cannot do it."""
+    if not hasattr(os, "pread"):
+        return np.memmap(file, dtype, "r", start, shape)[rows]
+    size, descriptor = math.prod(shape[1:]) * dtype.itemsize, file.fileno()
+    content = bytearray().join(os.pread(descriptor, size, start + row * size) for row in rows.tolist())
+    return np.frombuffer(content, dtype).reshape(len(rows), *shape[1:])
 
 
 def _tensor(array: NDArray[Any]) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from advms.data.arrays import Pair, channels_first
-from advms.data.disk import DiskRows, mapper
+from advms.data.disk import DiskRows
 from advms.errors import AdvmsError
 from advms.seeds import private_global_generator
 
@@ -35,9 +35,7 @@ def dataset_pair(dataset: Any) -> Pair:
             labels.append(y)
     if first is None:
         raise AdvmsError("The Dataset has no items.")
-    file.flush()
-    mapped = mapper(file, first.dtype, (len(labels), *first.shape))
-    return DiskRows.of(lambda: channels_first(mapped())), labels
+    return DiskRows.of_file(file, first.dtype, (len(labels), *first.shape)), labels
 
 
 def class_names_of(dataset: Any) -> Sequence[str] | None:
@@ -70,4 +68,4 @@ def _unpacked(item: Any, row: int) -> tuple[NDArray[Any], Any]:
     x = np.asarray(x)
     if x.dtype.kind not in "buif" or x.ndim == 0:
         raise AdvmsError(f"The input in item {row} of the Dataset is not a tensor, an array or an image.")
-    return x, y.tolist() if hasattr(y, "tolist") else y
+    return channels_first(x[None])[0], y.tolist() if hasattr(y, "tolist") else y
