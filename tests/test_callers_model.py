@@ -220,3 +220,11 @@ def test_rewritten_layers_give_the_same_logits_and_gradients(options):
     assert torch.allclose(
         *(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (model, rewritten)), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(("eps", "dtype"), [("1/255", torch.bfloat16), ("0.1/255", torch.float32)])
+def test_a_radius_that_rounding_would_hide_is_searched_in_float32(eps, dtype, monkeypatch):
+    monkeypatch.setattr("advms.attacks.fastpath.has_native_bfloat16", lambda device: True)
+    x, y = torch.rand(8, 1, 28, 28), torch.zeros(8)
+    with borrow(small_cnn(), x, y, Threat(eps), steps=10, seed=0, device="cpu", precision="auto") as (panel, _, _):
+        assert panel.members[0].search.dtype == dtype

@@ -73,6 +73,14 @@ def test_budgets_that_cannot_be_met_say_what_would(study, budgets, message):
         advms.plan(study, **budgets)
 
 
+def test_a_pool_that_always_answers_the_largest_class_is_not_chosen(study):
+    results = advms.load_results(study)
+    records = [replace(record, majority_accuracy=0.8) for record in results.records]
+    (study / "results.json").write_bytes(replace(results, records=records).encoded())
+    plan = advms.plan(study)
+    assert (plan.chosen.pool, plan.smaller) == ((0, 2), None)
+
+
 def test_the_written_pool_has_the_planned_figures(finished_sweep, tmp_path):
     plan, test = advms.plan(finished_sweep[0], max_memory=250, eps=0.02, out=tmp_path), points().test
     pool = advms.load_pool(tmp_path, model=linear_model)

@@ -4,6 +4,7 @@ import os
 import shutil
 import tomllib
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -29,6 +30,12 @@ def pending(study, out, **options):
 
 def work_files(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
+
+
+def pretrained():
+    model = linear_model()
+    model.bias.data += 1
+    return model
 
 
 def members_of(folder, results, record):
@@ -104,8 +111,14 @@ def test_a_widened_sweep_runs_only_what_is_new_and_a_changed_one_reuses_nothing_
     data, edited = points(), points()
     edited.train.stored[0, 0] += 0.01
     relabelled = advms.Data(data.train, advms.Split(data.test.x, data.test.y.roll(1)))
-    for change in ({"seed": 1}, {"norm": "l2"}, {"training": STUDY["training"] | {"steps": 2}}):
+    for change in (
+        {"seed": 1},
+        {"norm": "l2"},
+        {"precision": "float32"},
+        {"training": {"epochs": 1}},
+    ):
         assert pending(SMALL | change, tmp_path) == everything
+    assert pending(SMALL, tmp_path, model=pretrained) == everything
     assert pending(SMALL, tmp_path, data=edited) == everything
     assert pending(SMALL, tmp_path, data=relabelled) == everything[2:]
     assert pending(SMALL | {"attacks": [{"name": "audit", "effort": "quick"}]}, tmp_path) == everything[4:]
@@ -133,6 +146,14 @@ def test_a_sweep_stopped_at_any_write_resumes_to_the_same_records(finished_sweep
 def test_worker_processes_give_the_same_records(finished_sweep, tmp_path):
     results = sweep(SMALL, tmp_path, device="cpu,cpu", model=lambda: torch.nn.Linear(8, 3))
     assert set(results.records) < set(finished_sweep[1].records)
+
+
+def test_arrays_with_no_bounds_and_no_test_split_can_be_swept(tmp_path):
+    rows, study = points().train, SMALL | {"bounds": "none", "members": np.arange(1, 3), "clean_limit": 1000}
+    results = sweep(study, tmp_path, data=(4 * rows.x.numpy() - 2, rows.y.numpy()))
+    assert [record.members for record in results.records] == [1, 2]
+    assert results.records[0].clean_inputs == pytest.approx(len(rows) / 5, abs=2)
+    assert results.notes and advms.load_results(tmp_path) == results
 
 
 def test_a_second_sweep_and_other_peoples_files_are_kept_out(tmp_path):
@@ -191,7 +212,7 @@ def test_the_command_reads_a_file_as_windows_saves_it_and_its_record_repeats_the
 
     assert "4 jobs to run" in (listed := run("project/study.toml", "--out", "project", "--dry-run"))
     assert "train member 0 at 8/255" in listed
-    assert "advms plan project" in run("project/study.toml", "--out", "project")
+    assert "The report is in project/report.html" in run("project/study.toml", "--out", "project")
     assert tomllib.loads((tmp_path / "project" / "resolved-study.toml").read_text())["data"] == {"source": "=images"}
     (row,) = csv.DictReader((tmp_path / "project" / "results.csv").read_text().splitlines())
     assert (row["data"], row["attack"]) == ("'=images", "'@SUM(1)")

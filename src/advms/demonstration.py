@@ -5,14 +5,13 @@ from advms.devices import Device
 from advms.evaluation.result import Result
 from advms.evaluation.run import paper_attacks, robustness_curve
 from advms.report.evidence import write_pngs
-from advms.report.page import write_report
+from advms.report.page import REPORT_NAME, write_report
 from advms.store.files import PathLike, output_folder
 from advms.threat import Threat
 from advms.training.run import train
 
 DEMO_THREAT = Threat(eps=0.1)
 DEMO_IMAGES = ("image-0.png", "image-1.png", "image-2.png")
-REPORT_NAME = "report.html"
 _AUDITED_IMAGES = 64
 _CURVE_RADII = (0, 0.05, DEMO_THREAT.eps)
 

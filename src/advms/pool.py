@@ -132,6 +132,13 @@ def with_batch_axis(output: Any, rows: int) -> Any:
     return output[None] if rows == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,) else output
 
 
+def common_classes(counts: Iterable[int]) -> int:
+    """The number of classes, given each member's."""
+    if len(found := sorted(set(counts))) > 1:
+        raise AdvmsError(f"The members disagree on the number of classes: {found}.")
+    return found[0]
+
+
 def members_and_probs(model: nn.Module) -> tuple[list[nn.Module], list[float]]:
     """Any model as a flat mixture: a plain module is a pool of one, and pools of pools are opened up."""
     if not isinstance(model, nn.Module):

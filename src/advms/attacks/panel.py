@@ -1,6 +1,7 @@
 """Borrowing a caller's model for an attack, and giving it back unchanged."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from advms.columns.origins import joined, table_of
 from advms.devices import Device, choose_device, device_of
 from advms.errors import AdvmsError, require_choice, require_count
 from advms.inputs import checked_inputs, checked_labels
-from advms.pool import Pool, members_and_probs
+from advms.pool import Pool, common_classes, members_and_probs
 from advms.region import Region
 from advms.seeds import derive_seed, generator_for, private_global_generator
 from advms.threat import Threat
@@ -24,6 +25,7 @@ from advms.threat import Threat
 _PROBE_ROWS = 8
 # Below this many gradients, making and checking a fast copy costs more than it saves.
 _FEWEST_GRADIENTS_TO_SPEED_UP = 64
+_BFLOAT16_ROUNDING = 2**-9
 _CHUNK_ROWS = 256
 _CHUNK_VALUES = 2**23
 
@@ -82,14 +84,18 @@ def borrow(
             raise AdvmsError(f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}.")
         probe = probe_points(x.float(), threat, target)
         members = [Member(_placed(module, target), probe) for module in modules]
-        if len(counts := {member.classes for member in members}) > 1:
-            raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
         panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target), table=threat.table)
-        labels = checked_labels(y, len(x), panel.classes).clone()
+        labels = checked_labels(y, len(x), common_classes(member.classes for member in members)).clone()
         if len(x) * steps >= _FEWEST_GRADIENTS_TO_SPEED_UP:
             for member in members:
-                member.speed_up(precision)
+                member.speed_up(_fine_enough(precision, probe, threat))
         yield panel, x, labels
+
+
+def _fine_enough(precision: str, probe: Tensor, threat: Threat) -> str:
+    """Rounding an input to bfloat16 would hide most of a tiny perturbation from the search."""
+    per_feature = threat.eps / (1 if threat.norm == "linf" else math.sqrt(probe[0].numel()))
+    return "float32" if precision == "auto" and per_feature < _BFLOAT16_ROUNDING * probe.abs().max() else precision
 
 
 def with_column_rules(threat: Threat, model: nn.Module, x: Any) -> Threat:

@@ -89,7 +89,7 @@ PRESETS = {
 }
 
 
-def resolve_attack(attack: str | Attack, options: dict[str, Any]) -> Attack:
+def resolve_attack(attack: str | Attack, options: dict[str, Any], targeted: bool) -> Attack:
     """A preset or an `Attack`, with some of its fields replaced."""
     if not isinstance(attack, Attack):
         require_choice("attack", attack, PRESETS)
@@ -100,4 +100,6 @@ def resolve_attack(attack: str | Attack, options: dict[str, Any]) -> Attack:
     for option, knowledge in (("draws", "eot"), ("member", "member")):
         if option in options and attack.knowledge != knowledge:
             raise AdvmsError(f"{option} has no effect unless knowledge is {knowledge!r}.")
+    if targeted and attack.rule == "arc":
+        raise AdvmsError("ARC has no targeted form.")
     return attack

@@ -54,7 +54,7 @@ def attack(
     Returns:
         Float32 inputs inside the threat, with the shape and device of `x`.
     """
-    plan = resolve_attack(attack, options)
+    plan = resolve_attack(attack, options, targeted or targets is not None)
     seed = secrets.randbits(48) if seed is None else seed
     lent = borrow(model, x, y, threat, steps=plan.steps, seed=seed, device=device, precision=precision)
     with lent as (panel, inputs, labels):
@@ -81,8 +81,6 @@ def run_attack(
     plan: Attack, panel: Panel, region: Region, labels: Tensor, targets: Tensor | None, generator: torch.Generator
 ) -> Tensor:
     """The attack's examples for one batch of checked rows."""
-    if plan.rule == "arc" and targets is not None:
-        raise AdvmsError("ARC has no targeted form.")
     labels = labels.to(panel.device)
     goal = aim_away(labels, panel.classes) if targets is None else aim_at(targets.to(panel.device), panel.classes)
     known = Source(panel, loss_named(plan.loss, targets is not None), goal, _known_weights(plan, panel, len(labels)))

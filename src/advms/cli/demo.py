@@ -14,7 +14,8 @@ from advms.cli import shared
 def demo(out: Path, device: str, as_json: bool, quiet: bool) -> None:
     """Train and audit a small pool on built-in data, offline."""
     from advms.data.loading import SAMPLE
-    from advms.demonstration import DEMO_IMAGES, REPORT_NAME
+    from advms.demonstration import DEMO_IMAGES
+    from advms.report.page import REPORT_NAME
 
     with shared.working():
         result = advms.demo(out, device=device, progress=not quiet)

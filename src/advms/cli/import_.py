@@ -58,7 +58,7 @@ def import_(
     **options: Any,
 ) -> None:
     """Make a pool from safetensors files or PyTorch state dicts, one per member. No code in them is run."""
-    from advms.models import is_named, one_per_member
+    from advms.models import one_per_member
     from advms.report.summary import table
 
     with shared.working():
@@ -69,7 +69,7 @@ def import_(
     rows = list(zip(map(str, checkpoints), map(str, models), sizes, strict=True))
     shape = pool.info.input_shape
     radius = [] if pool.info.threat and pool.info.threat.eps else ["--eps", "RADIUS"]
-    own_model = [] if all(map(is_named, models)) else ["--model", model]
+    own_model = shared.own_model(model)
     lines = [
         f"The pool is in {out}.\n",
         table([(file, name, f"{size:,} parameters") for file, name, size in rows], "<<>"),

@@ -23,6 +23,9 @@ def plan(study: Path, as_json: bool, **options: Any) -> None:
     lines = ["The Pareto front:\n", pools_table(chosen.front, chosen.chosen), f"\n* Chosen: {verdict(chosen.chosen)}."]
     if chosen.smaller:
         lines.append(f"A smaller pool is as good within the 95% interval: {verdict(chosen.smaller)}.")
+    if chosen.unaudited:
+        lines.append(f"{chosen.unaudited} of the sweep's pools were not audited at this radius, and are left out.")
     lines += [f"Warning: {warning}" for warning in chosen.chosen.warnings]
-    lines += [f"The chosen pool is in {chosen.pool}. To serve it:", shared.command("serve", chosen.pool)]
+    serve = shared.command("serve", chosen.pool, *shared.own_model(chosen.model))
+    lines += [f"The chosen pool is in {chosen.pool}. To serve it:", serve]
     shared.report(as_json, chosen.to_dict(), "\n".join(lines))

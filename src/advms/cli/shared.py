@@ -137,6 +137,13 @@ def command(*words: object) -> str:
     return "  " + shlex.join(["advms", *map(str, words)])
 
 
+def own_model(model: str) -> list[str]:
+    """The words that a later command needs to load a pool of this model, or of these joined by commas."""
+    from advms.models import is_named
+
+    return [] if all(map(is_named, model.split(","))) else ["--model", model]
+
+
 def this_command() -> str:
     """The running command with the arguments and options that the user gave."""
     context, words = click.get_current_context(), list[object]()

@@ -27,11 +27,11 @@ def sweep(
 
     STUDY is a TOML file, or one of the presets demo, paper-mnist and paper-cifar10.
     """
-    from advms.report.numbers import counted, duration
+    from advms.report.numbers import counted, duration, memory
+    from advms.report.page import REPORT_NAME
     from advms.report.records import most_robust, worst_per_pool
     from advms.report.study_summary import pools_table, verdict
     from advms.report.summary import printable, table
-    from advms.studies.outputs import REPORT_NAME
 
     # A study may name a model or data in a module that lies beside it, or here.
     sys.path += [str(Path(study).expanduser().parent), os.curdir]
@@ -46,11 +46,15 @@ def sweep(
 
     with shared.working():
         results = advms.sweep(study, out, cluster=cluster, progress=not quiet, **options)
+    shared.tell(results.notes, quiet)
     pools = worst_per_pool(results.records)
     best = most_robust(pools)
     lines = [pools_table(pools, best), f"\n* The most robust is {printable(verdict(best))}."]
     if any(record.warnings for record in results.records):
         lines.append("Some evaluations have warnings, which the report lists.")
-    lines += [f"The report is in {out / REPORT_NAME}. To choose a pool for a budget:"]
-    lines += [shared.command("plan", out, "--max-memory", "10MB", "--min-accuracy", f"{0.9 * best.clean_accuracy:.2f}")]
+    lines.append(f"The report is in {out / REPORT_NAME}.")
+    if best.audited:
+        size, accuracy = memory(best.memory_bytes).replace(" ", ""), int(100 * best.clean_accuracy) / 100
+        lines.append("To choose a pool for a budget:")
+        lines.append(shared.command("plan", out, "--max-memory", size, "--min-accuracy", accuracy))
     shared.report(as_json, {"report": str(out / REPORT_NAME), **results.to_dict()}, "\n".join(lines))

@@ -38,7 +38,6 @@ from advms.cli import shared
 @shared.quiet_option
 def train(data: str, eps: str, norm: str, out: Path, as_json: bool, quiet: bool, **options: Any) -> None:
     """Train a pool. Run it again to resume, or with more members to grow the pool."""
-    from advms.models import is_named
     from advms.report.summary import training_table
 
     threat = advms.Threat(eps, norm, **shared.bounds_from(options.pop("bounds")))
@@ -48,7 +47,7 @@ def train(data: str, eps: str, norm: str, out: Path, as_json: bool, quiet: bool,
         shared.tell(loaded.notes, quiet)
         pool = advms.train(loaded, threat, out=out, progress=not quiet, **shared.given(options))
 
-    own_model = ["--model", options["model"]] if not is_named(options["model"]) else []
+    own_model = shared.own_model(options["model"])
     # The pool remembers all else about reading its data.
     kept = {"decimal"} if pool.info.table else {"decimal", "label"}
     flags = [word for name in sorted(kept & reading.keys()) for word in (f"--{name}", reading[name])]

@@ -64,8 +64,12 @@ class Split:
         return Split(x, self.y[kept], self.origins and [self.origins[row] for row in kept.tolist()])
 
     def digest(self) -> str:
-        """A name for exactly these rows."""
-        return digest(chain([self.stored] if isinstance(self.stored, Tensor) else pieces(self.stored), [self.y]))
+        """A name for exactly these rows. Only rows on disk are read just once, since a tensor may be edited."""
+        return digest([self.stored, self.y]) if isinstance(self.stored, Tensor) else self._digest_of_disk
+
+    @cached_property
+    def _digest_of_disk(self) -> str:
+        return digest(chain(pieces(self.stored), [self.y]))
 
     def __reduce__(self) -> Any:
         if self.table:

@@ -12,7 +12,7 @@ from advms.deploy.probe import probe_inputs
 from advms.deploy.runtimes import Rows, choose_runtime, in_onnxruntime, in_torch
 from advms.devices import device_of
 from advms.errors import AdvmsError
-from advms.pool import Pool, PoolInfo, members_and_probs
+from advms.pool import Pool, PoolInfo, common_classes, members_and_probs
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,7 @@ class Engine:
         members, probs = members_and_probs(pool)
         probe = probe_inputs(info, self.input_shape).to(device)
         readings = [exact_reader(member, probe) for member in members]
-        if len(counts := {logits.shape[1] for _, logits, _ in readings}) > 1:
-            raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
-        self.classes = counts.pop()
+        self.classes = common_classes(logits.shape[1] for _, logits, _ in readings)
         widest = max(probe[0].numel(), *(seen.widest for _, _, seen in readings))
         self.batch_rows = len(members) * batch_rows(widest, torch.float32, device)
         self.runtime = choose_runtime(runtime, members, device)

@@ -17,7 +17,7 @@ from advms.deploy.export_member import PlainMember, Traced
 from advms.deploy.probe import probe_inputs
 from advms.errors import AdvmsError
 from advms.models import checked_shape
-from advms.pool import Pool, PoolInfo, members_and_probs
+from advms.pool import Pool, PoolInfo, common_classes, members_and_probs
 from advms.progress import progress_bar
 from advms.seeds import private_global_generator
 from advms.store.files import PathLike, write_atomically
@@ -90,9 +90,7 @@ def checked_onnx(pool: nn.Module, input_shape: Sequence[int] | None = None, prog
     with torch.inference_mode(False), torch.no_grad(), private_global_generator(0, torch.device("cpu")):
         probe = probe_inputs(info, shape)
         members = [PlainMember(modules[number], probe, number) for number in numbers]
-        if len(counts := {member.classes for member in members}) > 1:
-            raise AdvmsError(f"The members disagree on the number of classes: {sorted(counts)}.")
-        classes, graphs, traced = members[0].classes, [], Traced()
+        classes, graphs, traced = common_classes(member.classes for member in members), [], Traced()
         with progress_bar("Exporting", len(members), progress) as advance:
             for member in members:
                 graphs.append(member.to_onnx(probe, traced))

@@ -115,7 +115,7 @@ def resolve_plan(attack: str | Attack, effort: str, options: dict[str, Any], tar
     if attack != "audit":
         if effort != "default":
             raise AdvmsError("effort belongs to the audit. Give a named attack more steps or restarts instead.")
-        return resolve_attack(attack, options)
+        return resolve_attack(attack, options, targeted)
     if unused := [*options, *["targeted"] * targeted]:
         raise AdvmsError(f"The audit takes no {', '.join(unused)}. Name an attack, such as pgd, to set that.")
     return EFFORTS[effort]

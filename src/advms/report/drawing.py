@@ -57,8 +57,9 @@ class Chart:
         return content.getvalue()
 
 
-def curves(panels: Panels, columns: int, floors: bool = False) -> Figure:
+def curves(panels: Panels, columns: int) -> Figure:
     """Each line's measure against the attack radius, with a band for its 95% interval."""
+    floors = any(_has_floor(records[0]) for lines in panels.values() for records in lines.values())
     names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
     styles = {name: _line_style(n, marker=_MARKERS[n % len(_MARKERS)]) for n, name in enumerate(names)}
     keys = [Line2D([], [], label=name, **style) for name, style in styles.items()]
@@ -73,7 +74,7 @@ def curves(panels: Panels, columns: int, floors: bool = False) -> Figure:
                 lows, highs = ([100 * r.measure[1][side] for r in records] for side in (0, 1))
                 axes.fill_between(radii, lows, highs, color=colour, alpha=0.13, linewidth=0)
                 axes.plot(radii, [100 * r.measure[0] for r in records], clip_on=False, **styles[name])
-                if floors and records[0].members > 1:
+                if _has_floor(records[0]):
                     axes.plot(radii, [100 * (r.floor or 0) for r in records], color=colour, **floor_style)
             shown = [record for records in lines.values() for record in records]
             ticks = sorted({record.attack_radius for record in shown})
@@ -148,6 +149,10 @@ def _share_scales(all_axes: list[Axes]) -> None:
 def _line_style(number: int, **more: Any) -> dict[str, Any]:
     colour, dashes = _COLOURS[number % len(_COLOURS)], _DASHES[number % len(_DASHES)]
     return {"color": colour, "linestyle": dashes, "linewidth": 1.3, "markersize": 4.5, **more}
+
+
+def _has_floor(record: Record) -> bool:
+    return record.audited and record.members > 1
 
 
 def _measure(record: Record) -> str:

@@ -1,12 +1,15 @@
 """Which figures a set of records allows: those of the AdvMS paper, and the audit's curves."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
-from advms.report.drawing import Chart, Lines, Panels, curves, trade_off
-from advms.report.records import Record, grouped
+from advms.report.drawing import Chart, Lines, curves, trade_off
+from advms.report.records import Record, grouped, widest
 from advms.threat import format_radius
 
-CHART_NAMES = ("trade-off", "audit", "defences", "training-radius", "pool-size")
+Part = TypeVar("Part")
+
+CHART_NAMES = ("trade-off", "audit", "defences", "training-radius", "pool-size", "curves")
 _BANDS = "Bands are 95% intervals."
 
 
@@ -18,24 +21,23 @@ def charts(records: Sequence[Record]) -> Iterator[Chart]:
     yield _trade_off(attacks)
     curving = {attack: kept for attack, group in attacks.items() if (kept := _with_curves(group))}
     yield from _against_parts(curving)
-    yield from _one_factor_at_a_time(_widest(curving))
+    yield from _one_factor_at_a_time(widest(curving))
 
 
 def _one_pool(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
-    for attack, records in attacks.items():
-        if _with_curves(records):
-            figure = curves({attack: {"The pool": records}}, 1, floors=records[0].audited and records[0].members > 1)
-            yield Chart("audit", f"The pool as the attack radius grows. {_BANDS}", figure)
+    if panels := _filled({attack: _filled({"The pool": _with_curves(group)}) for attack, group in attacks.items()}):
+        figure = curves(panels, min(3, len(panels)))
+        yield Chart("curves", f"The pool as the attack radius grows. {_BANDS}", figure)
 
 
 def _trade_off(attacks: dict[str, list[Record]]) -> Chart:
-    radius = max(record.attack_radius for records in _widest(attacks).values() for record in records)
+    radius = max(record.attack_radius for records in widest(attacks).values() for record in records)
     at_radius = {attack: [r for r in records if r.attack_radius == radius] for attack, records in attacks.items()}
     caption = (
         f"Robustness at attack radius {format_radius(radius)} against clean accuracy and memory, for M members. "
         "Vertical lines are 95% intervals."
     )
-    return Chart("trade-off", caption, trade_off(_widest(at_radius)))
+    return Chart("trade-off", caption, trade_off(widest(at_radius)))
 
 
 def _against_parts(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
@@ -43,7 +45,7 @@ def _against_parts(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
     panels = {attack: lines for attack, records in attacks.items() if len(lines := _parts(records)) > 1}
     audits = {attack: lines for attack, lines in panels.items() if attacks[attack][0].audited}
     if audits:
-        yield Chart("audit", f"AdvMS and its two parts, by the audit. {_BANDS}", curves(audits, len(audits), True))
+        yield Chart("audit", f"AdvMS and its two parts, by the audit. {_BANDS}", curves(audits, len(audits)))
     if named := {attack: lines for attack, lines in panels.items() if attack not in audits}:
         figure = curves(named, 2 if len(named) == 4 else min(3, len(named)))
         yield Chart("defences", f"AdvMS and its two parts, under each attack. {_BANDS}", figure)
@@ -57,7 +59,7 @@ def _parts(records: list[Record]) -> Lines:
         (radius, 1): f"Adversarial training (at {format_radius(radius)})",
         (0, size): f"Switching (M = {size})",
     }
-    return {name: pools[pool] for pool, name in names.items() if pool in pools}
+    return {name: pools[pool] for pool, name in names.items() if pool in pools and radius and size > 1}
 
 
 def _one_factor_at_a_time(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
@@ -84,19 +86,13 @@ def _one_factor_at_a_time(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
         yield Chart("pool-size", f"The effect of the pool's size M. {_BANDS}", curves(_filled(panels), min(4, columns)))
 
 
-def _filled(panels: Panels) -> Panels:
-    return {title: lines for title, lines in panels.items() if lines}
+def _filled(parts: dict[str, Part]) -> dict[str, Part]:
+    return {name: part for name, part in parts.items() if part}
 
 
 def _with_curves(records: list[Record]) -> list[Record]:
     """The records of pools that were attacked at several radii."""
     return [r for group in grouped(records, lambda record: record.pool).values() if len(group) > 1 for r in group]
-
-
-def _widest(attacks: dict[str, list[Record]]) -> dict[str, list[Record]]:
-    """The attacks that cover the most pools."""
-    most = max((len(_pools(records)) for records in attacks.values()), default=0)
-    return {attack: records for attack, records in attacks.items() if len(_pools(records)) == most}
 
 
 def _pools(records: Sequence[Record]) -> set[tuple[float, int]]:

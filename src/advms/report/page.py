@@ -21,6 +21,8 @@ from advms.store.files import PathLike, write_atomically
 from advms.threat import format_radius
 from advms.version import __version__
 
+REPORT_NAME = "report.html"
+
 
 def write_report(
     path: PathLike, results: Result | Sequence[Result], pool: nn.Module, x: Any, *, command: str | None = None
@@ -70,6 +72,7 @@ def render(
     command: str | None,
     study_file: str | None = None,
     result: Result | None = None,
+    notes: Sequence[str] = (),
 ) -> bytes:
     """`figures` holds each one's name, caption and SVG. `examples` is the gallery of the most robust pool."""
     pools = worst_per_pool(records)
@@ -99,6 +102,7 @@ def render(
         command=command,
         study_file=study_file,
         result=result,
+        notes=notes,
         retries=RETRIES,
     )
     return page.encode(errors="replace")

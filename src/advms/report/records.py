@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from advms.columns.column import spreadsheet_text
 from advms.evaluation.intervals import Interval
 from advms.evaluation.result import Result
 from advms.report.numbers import counted
 from advms.threat import format_radius
 
 Key = TypeVar("Key", bound=Hashable)
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,8 @@ class Record:
     Attributes:
         training_radius: None if the pool was trained elsewhere.
         memory_bytes: Of all members' weights and buffers.
-        clean_inputs: The rows behind `clean_accuracy`, which may be more than the `inputs` attacked.
+        threat: The norm and the attack radius in words, with a table's unit.
+        clean_inputs: The rows behind `clean_accuracy` and `majority_accuracy`. They may be more than the `inputs`.
     """
 
     training_radius: float | None
@@ -34,6 +34,7 @@ class Record:
     attack: str
     norm: str
     attack_radius: float
+    threat: str
     inputs: int
     clean_inputs: int
     clean_accuracy: float
@@ -47,6 +48,9 @@ class Record:
     switching_gain_interval: Interval | None
     retry_accuracy: float
     unlimited_retry_accuracy: float | None
+    majority_accuracy: float
+    balanced_robust_accuracy: float
+    imbalanced: bool
     warnings: tuple[str, ...]
 
     @classmethod
@@ -58,7 +62,9 @@ class Record:
             "memory_bytes": sum(tensor.nbytes for tensor in tensors),
             "norm": result.threat.norm,
             "attack_radius": result.threat.eps,
+            "threat": str(result.threat),
             "clean_inputs": result.inputs,
+            "imbalanced": result.imbalanced,
         }
         return cls.from_dict(result.to_dict() | own)
 
@@ -75,6 +81,10 @@ class Record:
     @property
     def targeted(self) -> bool:
         return self.targeted_success_rate is not None
+
+    @property
+    def has_learnt(self) -> bool:
+        return self.clean_accuracy > self.majority_accuracy + 1e-9
 
     @property
     def pool(self) -> tuple[float, int]:
@@ -100,16 +110,27 @@ def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key
     return groups
 
 
+def widest(attacks: dict[str, list[Record]]) -> dict[str, list[Record]]:
+    """The attacks that cover the most pools."""
+    covered = {attack: len({record.pool for record in records}) for attack, records in attacks.items()}
+    return {attack: records for attack, records in attacks.items() if covered[attack] == max(covered.values())}
+
+
 def worst_per_pool(records: Sequence[Record]) -> list[Record]:
-    """Each pool's lowest robust accuracy at the largest radius: by the audit, if there was one."""
+    """Each pool's lowest robust accuracy at the largest radius: by the audit, if there was one.
+
+    An attack that covers fewer pools than another is left out, or it would count against those alone.
+    """
     strongest = [r for r in records if r.audited] or [r for r in records if not r.targeted] or records
     radius = max(record.attack_radius for record in strongest)
-    pools = grouped((r for r in strongest if r.attack_radius == radius), lambda record: record.pool)
+    attacks = widest(grouped((r for r in strongest if r.attack_radius == radius), lambda record: record.attack))
+    pools = grouped((record for group in attacks.values() for record in group), lambda record: record.pool)
     return [min(pools[pool], key=lambda record: record.robust_accuracy) for pool in sorted(pools)]
 
 
 def most_robust(records: Iterable[Record]) -> Record:
-    return max(records, key=lambda r: (round(r.robust_accuracy, 9), -r.memory_bytes, r.clean_accuracy))
+    """A pool that always gives one answer cannot be attacked, so it wins only if no other has learnt anything."""
+    return max(records, key=lambda r: (r.has_learnt, round(r.robust_accuracy, 9), -r.memory_bytes, r.clean_accuracy))
 
 
 def pareto_front(records: Sequence[Record]) -> list[Record]:
@@ -144,5 +165,4 @@ def _flat(record: Record) -> dict[str, Any]:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
+    return spreadsheet_text(value) if isinstance(value, str) else value

@@ -23,12 +23,13 @@ def pools_table(pools: Sequence[Record], marked: Record) -> str:
         )
         for r in pools
     ]
-    return table([heading, *rows], "<>>>>>>>")
+    baseline = f"\nAlways answering the largest class would score {percent(marked.majority_accuracy)}."
+    return table([heading, *rows], "<>>>>>>>") + baseline * marked.imbalanced
 
 
 def verdict(record: Record) -> str:
     attack = "the audit" if record.audited else record.attack
     return (
-        f"{record.pool_name}: {percent(record.robust_accuracy)} robust by {attack} at radius "
-        f"{format_radius(record.attack_radius)}, {percent(record.clean_accuracy)} clean, {memory(record.memory_bytes)}"
+        f"{record.pool_name}: {percent(record.robust_accuracy)} robust by {attack} at "
+        f"{record.threat}; {percent(record.clean_accuracy)} clean, {memory(record.memory_bytes)}"
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from advms.columns import TableSchema
 from advms.errors import AdvmsError
+from advms.pool import PoolInfo
 from advms.store.files import write_atomically
 from advms.store.formats import read_document, stamped
 from advms.threat import Threat
@@ -42,6 +43,11 @@ class PoolConfig:
 
     def __post_init__(self) -> None:
         self.table = self.table or (self.threat.table if self.threat else None)
+
+    @property
+    def info(self) -> PoolInfo:
+        histories = tuple(entry.history for entry in self.members if entry.history)
+        return PoolInfo(self.input_shape, self.class_names, self.threat, self.training, histories, self.table)
 
     def write(self, folder: Path) -> None:
         content = stamped(FORMAT, FORMAT_VERSION, asdict(replace(self, threat=None, table=None)))

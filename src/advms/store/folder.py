@@ -8,6 +8,7 @@ import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +90,7 @@ def load_pool(
     models = [None] * len(config.members) if model is None else one_per_member(model, len(config.members))
     members = [read_member(folder, entry, each) for entry, each in zip(config.members, models, strict=True)]
     require_separate(members)
-    histories = tuple(entry.history for entry in config.members if entry.history)
-    shape = config.input_shape or getattr(members[0], "input_shape", None)
-    info = PoolInfo(shape, config.class_names, config.threat, config.training, histories, config.table)
+    info = replace(config.info, input_shape=config.input_shape or getattr(members[0], "input_shape", None))
     return Pool(members, config.probs, seed=seed, info=info).eval().to(choose_device(device))
 
 

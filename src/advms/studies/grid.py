@@ -1,15 +1,13 @@
 """A study laid out in a folder: its trainings, and the jobs behind each cell."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from advms.attacks.presets import Attack
 from advms.data.dataset import Data
-from advms.errors import AdvmsError
 from advms.evaluation.intervals import mean_and_interval
 from advms.inputs import checked_inputs
 from advms.models import ModelSpec
@@ -32,10 +30,10 @@ class Grid:
         self.study, settings = study, study.settings
         seed, precision, test = settings["seed"], settings["precision"], data.test_split_for(data.class_names)
         self._attacked, self._clean = (
-            Bench(folder, rows.x.clone(), rows.y.clone(), model, seed, precision)
+            Bench(folder, rows.stored[:].clone(), rows.y.clone(), model, seed, precision)
             for rows in (test.first(settings["limit"]), test.first(settings["clean_limit"]))
         )
-        self._threat = Threat(0, settings["norm"], settings.get("bounds", (0, 1)))
+        self._threat = Threat(0, settings["norm"], None if settings["bounds"] == "none" else settings["bounds"])
         with within("training_radii"):
             threats = {radius: replace(self._threat, eps=radius) for radius in study.pool_sizes}
         options = {"seed": seed, **settings["training"]}
@@ -44,15 +42,16 @@ class Grid:
             for radius, threat in threats.items()
         }
         self.wanted = {radius: wanted_config(each, study.pool_sizes[radius]) for radius, each in self.trainings.items()}
-        self.folders = {radius: folder / "pools" / _pool_name(radius, each) for radius, each in self.wanted.items()}
+        self.folders = {
+            radius: folder / "pools" / _pool_name(radius, each, precision) for radius, each in self.wanted.items()
+        }
+        self.notes = data.notes
         with within("attack_radii"):
             self.hardest = replace(
                 next(iter(self.trainings.values())).threat, eps=max(cell.attack_radius for cell in study.cells)
             )
             for bench in (self._attacked, self._clean):
                 checked_inputs(bench.x, self.hardest)
-        if any(isinstance(cell.plan, Attack) and cell.plan.rule == "arc" and cell.targeted for cell in study.cells):
-            raise AdvmsError("ARC has no targeted form.")
 
     def stages(self, configs: Mapping[float, PoolConfig]) -> list[list[EvaluationJob]]:
         """The jobs that have no file yet. The second stage reads the first's examples."""
@@ -66,14 +65,15 @@ class Grid:
 
     def outcomes(self, configs: Mapping[float, PoolConfig]) -> dict[Record, list[dict[str, Any]]]:
         """Each cell's record and gallery."""
-        pairs, outcomes = self._jobs(configs), {}
+        pairs, labels, outcomes = self._jobs(configs), self._clean.y, {}
+        majority = int(labels.bincount().max()) / len(labels)
         right = {job: job.right().double() for job in {job for _, cleans in pairs for job in cleans}}
         for cell, (job, cleans) in zip(self.study.cells, pairs, strict=True):
             record, examples = job.outcome()
             accuracy, interval = mean_and_interval(torch.stack([right[each] for each in cleans]).mean(0))
             record = replace(record, attack=cell.label, clean_accuracy=accuracy, clean_interval=interval)
-            outcomes[replace(record, clean_inputs=len(self._clean.y))] = examples
-        return outcomes
+            outcomes[replace(record, clean_inputs=len(labels), majority_accuracy=majority)] = examples
+        return {_with_doubts(record, outcomes): examples for record, examples in outcomes.items()}
 
     def _jobs(self, configs: Mapping[float, PoolConfig]) -> list[tuple[CellJob, list[CleanJob]]]:
         pairs = []
@@ -85,5 +85,15 @@ class Grid:
         return pairs
 
 
-def _pool_name(radius: float, config: PoolConfig) -> str:
-    return f"eps-{radius:.4g}-{digest([], (config.threat, config.training, config.class_names))[:12]}"
+def _with_doubts(record: Record, others: Iterable[Record]) -> Record:
+    """An audit that a named attack has beaten says so."""
+    cell = (record.pool, record.attack_radius)
+    least = min((r for r in others if (r.pool, r.attack_radius) == cell), key=lambda r: r.robust_accuracy)
+    if not record.audited or least.robust_accuracy > record.robust_accuracy - 1e-9:
+        return record
+    doubt = f"{least.attack} left only {least.robust_accuracy:.1%}, less than this audit. Use a higher effort."
+    return replace(record, warnings=(*record.warnings, doubt))
+
+
+def _pool_name(radius: float, config: PoolConfig, precision: str) -> str:
+    return f"eps-{radius:.4g}-{digest([], (config.threat, config.training, config.class_names, precision))[:12]}"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advms.attacks.presets import Attack
 from advms.attacks.run import attack
+from advms.data.dataset import to_model_space
 from advms.evaluation.effort import Effort
 from advms.evaluation.evidence import Examples
 from advms.evaluation.job import Evaluation
@@ -18,7 +19,7 @@ from advms.evaluation.result import Result
 from advms.evaluation.sanity import Tally
 from advms.evaluation.scoring import share_voting
 from advms.models import ModelSpec
-from advms.pool import Pool, PoolInfo
+from advms.pool import Pool
 from advms.progress import Advance
 from advms.report.gallery import gallery
 from advms.report.numbers import counted
@@ -36,15 +37,20 @@ class Bench:
     """What the jobs on the same test rows share."""
 
     folder: Path
-    x: Tensor
+    stored: Tensor
     y: Tensor
     model: ModelSpec
     seed: int
     precision: str
 
+    @property
+    def x(self) -> Tensor:
+        """Made when needed, so that images travel to workers as bytes."""
+        return to_model_space(self.stored)
+
     @cached_property
     def name(self) -> str:
-        return digest([self.x, self.y], (__version__, self.seed, self.precision))
+        return digest([self.stored, self.y], (__version__, self.seed, self.precision))
 
 
 @dataclass(frozen=True)
@@ -68,9 +74,8 @@ class Members:
         return [replace(self, numbers=range(number, number + 1)) for number in self.numbers]
 
     def load(self, model: ModelSpec) -> Pool:
-        config = self.config
-        info = PoolInfo(config.input_shape, config.class_names, table=config.table)
-        return Pool([read_member(self.folder, config.members[n], model) for n in self.numbers], info=info).eval()
+        modules = [read_member(self.folder, self.config.members[number], model) for number in self.numbers]
+        return Pool(modules, info=self.config.info).eval()
 
     def __str__(self) -> str:
         which = f"member {self.numbers[0]}" if len(self.numbers) == 1 else counted(len(self.numbers), "member")
@@ -208,5 +213,7 @@ class CellJob(_Job):
             tally.add(Tally(**counts))
         if isinstance(self.plan, Attack):
             return Examples.without_witnesses(found[0]), tally
-        moved = torch.stack([(each != self.bench.x).flatten(1).any(1) for each in found], dim=1)
-        return Examples(self.bench.x, torch.stack(found, dim=1)[moved], moved.nonzero()), tally
+        x = self.bench.x
+        moved = torch.stack([(each != x).flatten(1).any(1) for each in found])
+        witnesses = torch.cat([each[rows] for each, rows in zip(found, moved, strict=True)])
+        return Examples(x, witnesses, moved.nonzero().flip(1)), tally

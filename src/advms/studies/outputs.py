@@ -9,13 +9,12 @@ from typing import Any
 import tomli_w
 
 from advms.errors import AdvmsError
-from advms.report.page import render, software
+from advms.report.page import REPORT_NAME, render, software
 from advms.report.records import Record, as_csv, most_robust, worst_per_pool
 from advms.store.files import write_atomically
 from advms.studies.results import RESULTS_NAME, StudyResults, load_results
 from advms.studies.study import moved_paths
 
-REPORT_NAME = "report.html"
 STUDY_NAME = "resolved-study.toml"
 _CSV_NAME = "results.csv"
 _MARK = Path("work", "study")
@@ -57,8 +56,9 @@ def write_outputs(folder: Path, results: StudyResults, galleries: Mapping[Record
         write_atomically(folder / "figures" / f"{chart.name}.png", chart.encoded("png"))
     study_file, command = tomli_w.dumps(settings), shlex.join(["advms", "sweep", STUDY_NAME, "--out", "again"])
     examples = galleries[most_robust(worst_per_pool(records))]
+    page = render(records, figures, examples, software(), command, study_file, notes=results.notes)
     write_atomically(folder / STUDY_NAME, study_file.encode())
-    write_atomically(folder / REPORT_NAME, render(records, figures, examples, software(), command, study_file))
+    write_atomically(folder / REPORT_NAME, page)
     common = {"data": str(settings["data"]["source"]), "model": settings["model"]}
     write_atomically(folder / _CSV_NAME, as_csv(records, common).encode())
     write_atomically(results_file, content)

@@ -28,12 +28,16 @@ class Plan:
         chosen: The most robust pool within the budgets.
         smaller: The smallest pool within the budgets whose robust accuracy lies in the chosen one's interval.
         front: The Pareto front of all pools over memory, clean accuracy and robust accuracy.
+        unaudited: How many of the sweep's pools were not audited at this radius, and so were not compared.
+        model: The sweep's model, which a pool of your own architecture needs when it is loaded.
     """
 
     pool: str
     chosen: Record
     smaller: Record | None
     front: tuple[Record, ...]
+    unaudited: int
+    model: str
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON, with the chosen pool's fields at the top too."""
@@ -69,9 +73,8 @@ def plan(
     if not fitting:
         raise AdvmsError(_nearest_budget(pools, most_bytes, min_accuracy))
     chosen = most_robust(fitting)
-    alike = [
-        r for r in fitting if r.memory_bytes < chosen.memory_bytes and r.robust_accuracy >= chosen.robust_interval[0]
-    ]
+    lighter = [r for r in fitting if r.has_learnt and r.memory_bytes < chosen.memory_bytes]
+    alike = [r for r in lighter if r.robust_accuracy >= chosen.robust_interval[0]]
     smaller = min(alike, key=lambda r: (r.memory_bytes, -r.robust_accuracy), default=None)
     source = next(pool for pool in results.pools if pool.training_radius == chosen.training_radius)
     source = replace(source, sha256=source.sha256[: chosen.members])
@@ -79,7 +82,8 @@ def plan(
     target = Path(out).expanduser() if out else folder / "chosen" / name
     _copy_members(folder, source, target, overwrite)
     front = sorted(pareto_front(pools), key=lambda r: (r.memory_bytes, -r.clean_accuracy))
-    return Plan(str(target), chosen, smaller, tuple(front))
+    unaudited = len({record.pool for record in results.records}) - len(pools)
+    return Plan(str(target), chosen, smaller, tuple(front), unaudited, results.settings["model"])
 
 
 def _parse_memory(value: int | str) -> float:
@@ -116,7 +120,7 @@ def _nearest_budget(pools: list[Record], most_bytes: float, least_accuracy: floa
         f"lower the least accuracy to {accuracy:g}",
     )
     needed = " and ".join(change for change, lack in zip(changes, shortfalls(nearest), strict=True) if lack)
-    return f"No pool fits these budgets. The nearest has {nearest.pool_name}: {needed}."
+    return f"No audited pool fits these budgets. The nearest has {nearest.pool_name}: {needed}."
 
 
 def _copy_members(study: Path, source: TrainedPool, target: Path, overwrite: bool) -> None:

@@ -22,8 +22,7 @@ def _demo(full: bool) -> dict[str, Any]:
 
 def _paper_mnist(full: bool) -> dict[str, Any]:
     training = {"epochs": 30, "steps": 20} if full else {"epochs": 2, "steps": 3}
-    training_radii = [0, 0.1, 0.2, 0.3] if full else [0, 0.1, 0.3]
-    return _paper("mnist", training_radii, [0.1, 0.2, 0.3], training, full)
+    return _paper("mnist", [0, 0.2, 0.3] if full else [0, 0.2], [0.1, 0.2, 0.25, 0.3], training, full)
 
 
 def _paper_cifar10(full: bool) -> dict[str, Any]:

@@ -31,11 +31,13 @@ class StudyResults:
         settings: The study, with its defaults filled in.
         pools: The members behind the records, for each training radius.
         records: One for each pool, attack and attack radius.
+        notes: What the data's reader chose or left out, and members whose training went wrong.
     """
 
     settings: dict[str, Any]
     pools: tuple[TrainedPool, ...]
     records: tuple[Record, ...]
+    notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -52,4 +54,5 @@ def load_results(path: PathLike) -> StudyResults:
         raise AdvmsError(f"There is no finished sweep in {file.parent}: {file} does not exist.")
     with read_document(file, FORMAT, FORMAT_VERSION, "a sweep's results") as content:
         pools = tuple(TrainedPool(**pool) for pool in content["pools"])
-        return StudyResults(dict(content["settings"]), pools, tuple(map(Record.from_dict, content["records"])))
+        records = tuple(map(Record.from_dict, content["records"]))
+        return StudyResults(dict(content["settings"]), pools, records, tuple(content["notes"]))

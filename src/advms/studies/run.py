@@ -40,7 +40,7 @@ def sweep(
     study: PathLike | Mapping[str, Any],
     out: PathLike,
     *,
-    data: PathLike | Data | None = None,
+    data: Any = None,
     model: ModelSpec | None = None,
     budget: str = "auto",
     device: Device = None,
@@ -52,7 +52,7 @@ def sweep(
     Args:
         study: A TOML file, a dict with the same keys, or a preset: "demo", "paper-mnist" or "paper-cifar10".
         out: The folder for the pools and the results.
-        data: A name, a path or a `Data`, in place of the study's own.
+        data: A `Data`, or anything that `load_data` takes, in place of the study's own.
         model: A name or a function, in place of the study's own.
         budget: Of the paper's presets: "reduced", "full", or "auto", which is full on a CUDA device.
         device: Where to compute. "all", or a list such as "cuda:0,cuda:1", runs one worker per device.
@@ -65,8 +65,7 @@ def sweep(
         claim(folder)
         builds = {r: PoolBuild(grid.trainings[r], grid.wanted[r], path) for r, path in grid.folders.items()}
         complete(list(builds.values()), workers, progress)
-        for radius, build in builds.items():
-            build.warn_of_faults(f" trained at {format_radius(radius)}")
+        faults = [fault for r, build in builds.items() for fault in build.warn_of_faults(f" at {format_radius(r)}")]
         configs = {radius: build.config for radius, build in builds.items()}
         stages = grid.stages(configs)
         with progress_bar("Evaluating", sum(job.work for stage in stages for job in stage), progress) as advance:
@@ -77,7 +76,7 @@ def sweep(
             for radius, path in grid.folders.items()
         )
         outcomes = grid.outcomes(configs)
-        results = StudyResults(portable(grid.study.settings, folder), pools, tuple(outcomes))
+        results = StudyResults(portable(grid.study.settings, folder), pools, tuple(outcomes), (*grid.notes, *faults))
         write_outputs(folder, results, outcomes)
     return results
 
@@ -86,7 +85,7 @@ def estimate_sweep(
     study: PathLike | Mapping[str, Any],
     out: PathLike,
     *,
-    data: PathLike | Data | None = None,
+    data: Any = None,
     model: ModelSpec | None = None,
     budget: str = "auto",
     device: Device = None,
@@ -110,7 +109,7 @@ def estimate_sweep(
 def _grid(
     source: PathLike | Mapping[str, Any],
     folder: Path,
-    data: PathLike | Data | None,
+    data: Any,
     model: ModelSpec | None,
     budget: str,
     device: torch.device,
@@ -124,6 +123,6 @@ def _grid(
         if value is not None
     }
     study = Study.read(source, budget, overrides)
-    options = study.settings["data"]
-    loaded = load_data(**options) if data is None or isinstance(data, str | os.PathLike) else data
-    return Grid(study, loaded, model or study.settings["model"], folder, device)
+    if not isinstance(data, Data):
+        data = load_data(**study.settings["data"] | ({} if data is None else {"source": data}))
+    return Grid(study, data, model or study.settings["model"], folder, device)

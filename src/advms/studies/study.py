@@ -1,16 +1,16 @@
 """A study: which pools to train, and which cells to evaluate."""
 
-import inspect
+import json
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from advms.attacks.presets import Attack
 from advms.data.downloads import SOURCES
-from advms.data.loading import SAMPLE, load_data
+from advms.data.loading import SAMPLE
 from advms.errors import AdvmsError, require_choice, require_count
 from advms.evaluation.effort import Effort
 from advms.evaluation.run import resolve_plan
@@ -18,15 +18,17 @@ from advms.store.files import PathLike
 from advms.studies.presets import PRESETS
 from advms.studies.tables import Kinds, require_table, within
 from advms.threat import NORMS, parse_radius
+from advms.training.recipe import Recipe
 
 _AXES: Kinds = {"training_radii": list, "members": list, "attack_radii": list}
 _STUDY: Kinds = {
-    **{"data": str | dict, "model": str, "norm": str, "bounds": list, **_AXES},
+    **{"data": str | dict, "model": str, "norm": str, "bounds": list | str, **_AXES},
     **{"limit": int, "clean_limit": int, "seed": int, "precision": str, "training": dict, "attacks": list},
 }
-_TRAINING: Kinds = {
-    **{"epochs": int, "steps": int, "batch_size": int},
-    **{"learning_rate": float, "ramp": float, "augment": str},
+_TRAINING: Kinds = {name: kind for name, kind in get_type_hints(Recipe).items() if name != "seed"}
+_DATA: Kinds = {
+    **{"source": str, "test": str, "test_share": float, "split_seed": int, "size": int | str | list},
+    **{"label": str, "columns": str | dict, "decimal": str, "own_units": bool},
 }
 _ATTACK_OPTIONS: Kinds = {
     **{"knowledge": str, "steps": int, "step_size": float | str, "restarts": int, "draws": int},
@@ -34,7 +36,7 @@ _ATTACK_OPTIONS: Kinds = {
 }
 _ATTACK: Kinds = {"name": str, "label": str, "effort": str, "targeted": bool, **_ATTACK_OPTIONS, **_AXES}
 _PATH_KEYS = ("source", "test", "columns")
-_DEFAULTS = {"model": "auto", "norm": "linf", "limit": 1000, "seed": 0, "precision": "auto", "attacks": ["audit"]}
+_DEFAULTS = {"model": "auto", "norm": "linf", "bounds": [0, 1], "limit": 1000, "seed": 0, "precision": "auto"}
 
 
 @dataclass(frozen=True)
@@ -75,20 +77,23 @@ class Study:
 
     @classmethod
     def _checked(cls, given: Mapping[str, Any], base: Path, overrides: dict[str, str]) -> "Study":
-        given = {key: str(value) if isinstance(value, Path) else value for key, value in given.items()}
+        given = json.loads(json.dumps(dict(given), default=_plain))
         require_table(given, _STUDY, required=(*(["data"] * ("data" not in overrides)), *_AXES))
         data: Any = given.get("data", {})
         data = moved_paths({"source": data} if isinstance(data, str) else data, lambda path: base / path, base)
-        data |= {"source": overrides["data"]} if "data" in overrides else {}
+        if "data" in overrides:
+            # The study's test rows belong to the source that is being replaced.
+            data = {key: value for key, value in data.items() if key != "test"} | {"source": overrides["data"]}
         settings: dict[str, Any] = {"data": None, **given}
         settings |= {key: value for key, value in _DEFAULTS.items() if key not in given}
         settings |= {"data": data, "model": overrides.get("model", settings["model"])}
         settings.setdefault("clean_limit", settings["limit"])
+        settings.setdefault("attacks", ["audit"])
         require_choice("norm", settings["norm"], NORMS)
         for key, least in (("limit", 1), ("clean_limit", 1), ("seed", 0)):
             require_count(key, settings[key], least)
         with within("[data]"):
-            require_table(data, dict.fromkeys(inspect.signature(load_data).parameters, object), ("source",))
+            require_table(data, _DATA, ("source",))
         with within("[training]"):
             require_table(settings.setdefault("training", {}), _TRAINING)
         return cls(settings, _cells(settings))
@@ -103,7 +108,6 @@ def moved_paths(data: Mapping[str, Any], move: Callable[[Path], PathLike], base:
     """The [data] table, with `move` applied to each relative path that exists under `base`."""
 
     def moved(value: Any) -> Any:
-        value = str(value) if isinstance(value, Path) else value
         if not isinstance(value, str) or value in (SAMPLE, *SOURCES) or not (base / value).exists():
             return value
         path = value if Path(value).is_absolute() else Path(move(Path(value))).as_posix()
@@ -111,6 +115,15 @@ def moved_paths(data: Mapping[str, Any], move: Callable[[Path], PathLike], base:
         return f"./{path}" if path in (SAMPLE, *SOURCES) else path
 
     return {key: moved(value) if key in _PATH_KEYS else value for key, value in data.items()}
+
+
+def _plain(value: Any) -> Any:
+    """What a study file could hold in place of a path, a range or a NumPy value."""
+    if isinstance(value, Path | range):
+        return str(value) if isinstance(value, Path) else list(value)
+    if not hasattr(value, "tolist"):
+        raise AdvmsError(f"A study cannot hold a {type(value).__name__}. Pass data= or model= to sweep instead.")
+    return value.tolist()
 
 
 def _cells(settings: dict[str, Any]) -> tuple[Cell, ...]:

@@ -17,7 +17,7 @@ def require_table(table: Mapping[str, Any], kinds: Kinds, required: tuple[str, .
     for key, value in table.items():
         require_choice("key", key, kinds)
         allowed = get_args(kinds[key]) or (kinds[key],)
-        if object not in allowed and type(value) not in allowed and not (type(value) is int and float in allowed):
+        if type(value) not in allowed and not (type(value) is int and float in allowed):
             raise AdvmsError(f"{key} must be {' or '.join(_KIND_NAMES[kind] for kind in allowed)}, not {value!r}.")
         if isinstance(value, list) and not value:
             raise AdvmsError(f"{key} is an empty list.")

@@ -11,7 +11,7 @@ from torch import nn
 
 from advms.columns.moves import moves_of
 from advms.errors import AdvmsError, AdvmsWarning
-from advms.pool import Pool, PoolInfo
+from advms.pool import Pool
 from advms.progress import Advance, progress_bar
 from advms.store.config import CONFIG_NAME, PoolConfig
 from advms.store.files import digest
@@ -62,18 +62,19 @@ class PoolBuild:
             self.config.write(self._folder)
             _checkpoint_path(self._folder, self.config, number).unlink()
 
-    def warn_of_faults(self, of_pool: str = "") -> None:
+    def warn_of_faults(self, of_pool: str = "") -> list[str]:
         threat = self._training.threat
-        for surprise in moves_of(threat.table).surprises(threat) if threat.table else ():
-            warnings.warn(surprise, AdvmsWarning, stacklevel=3)
+        faults = list(moves_of(threat.table).surprises(threat)) if threat.table else []
         for number, history in enumerate(self._histories):
             if fault := Check(**history["checks"][history["best_epoch"] - 1]).fault:
-                warnings.warn(f"Member {number}{of_pool} {fault}.", AdvmsWarning, stacklevel=3)
+                faults.append(f"Member {number}{of_pool} {fault}.")
+        for fault in faults:
+            warnings.warn(fault, AdvmsWarning, stacklevel=3)
+        return faults
 
     def pool(self) -> Pool:
-        config = self.config
-        info = PoolInfo(config.input_shape, config.class_names, config.threat, config.training, self._histories)
-        return Pool(map(self._member, range(self._size)), config.probs, info=replace(info, table=config.table)).eval()
+        info = replace(self.config.info, histories=self._histories)
+        return Pool(map(self._member, range(self._size)), self.config.probs, info=info).eval()
 
     @property
     def _histories(self) -> tuple[dict[str, Any], ...]:

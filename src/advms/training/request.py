@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from advms.attacks.fastpath import PRECISIONS
-from advms.attacks.panel import require_threat
+from advms.attacks.logits import exact_reader
+from advms.attacks.panel import plain_torch, require_threat
 from advms.columns.origins import joined
 from advms.data.augment import choose_augmentation
 from advms.data.dataset import Data, to_model_space
@@ -22,6 +23,8 @@ from advms.store.files import digest
 from advms.threat import Threat
 from advms.training.job import Training
 from advms.training.recipe import Recipe, default_epochs
+
+_RESPONSE_ROWS = 8
 
 
 def checked_training(
@@ -46,6 +49,8 @@ def checked_training(
         augment = choose_augmentation(data.train.stored, data.train.y, epochs)
     elif augment != "none" and data.train.stored.ndim != 4:
         raise AdvmsError(f"The augmentation {augment!r} needs images of shape (N, C, H, W).")
+    # Jobs travel to workers with their data, and never read test rows.
+    data = Data(data.train, None, data.class_names, holdout=data.holdout)
     return Training(data, threat, model, Recipe(epochs=epochs, augment=augment, **recipe), device, precision)
 
 
@@ -85,17 +90,25 @@ def _settings(training: Training) -> dict[str, Any]:
     if not training.learner_for(module).has_gradients and training.threat.eps:
         raise AdvmsError("The model gives no gradient for its input, so it cannot be trained against PGD.")
     data = training.data
-    settings = {**asdict(training.recipe), "model": _model_name(module), "data": data.train.digest()}
-    if not training.recipe.balance:
-        del settings["balance"]
+    settings = {**asdict(training.recipe), "model": _model_name(training, module), "data": data.train.digest()}
     if data.holdout:
         settings["holdout"] = data.holdout
     return json.loads(json.dumps(settings, default=lambda number: number.item()))
 
 
-def _model_name(module: nn.Module) -> str:
+def _model_name(training: Training, module: nn.Module) -> str:
     if built_in := describe_model(module):
         return str(built_in["model"])
     layers = [f"{type(part).__name__}({part.extra_repr()})" for part in module.modules()]
     shapes = [(name, tuple(tensor.shape)) for name, tensor in module.state_dict().items()]
-    return f"custom-{digest([], (layers, shapes))[:12]}"
+    # A function that draws on randomness of its own responds differently each time, which says nothing.
+    first, again = _response(training), _response(training)
+    return f"custom-{digest([], (layers, shapes, first == again and first))[:12]}"
+
+
+def _response(training: Training) -> str:
+    """Shows a changed `forward` or other starting weights. It has few digits, so that machines agree on it."""
+    x = to_model_space(training.data.train.stored[:_RESPONSE_ROWS]).to(training.device)
+    module = training.fresh_module(0).to(training.device, torch.float32).eval()
+    with plain_torch(0, training.device):
+        return f"{exact_reader(module, x)[1].norm():.3g}"
