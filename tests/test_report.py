@@ -83,11 +83,11 @@ def test_the_papers_preset_gives_its_figures_with_the_records_values(finished_sw
     figures = {chart.name: chart.figure for chart in charts(records)}
     panels = {name: (len(figure.axes), len(figure.legends[0].texts)) for name, figure in figures.items()}
     assert panels == {
-        "trade-off": (3, 4),
+        "trade-off": (3, 3),
         "audit": (1, 4),
         "defences": (6, 3),
         "training-radius": (2, 4),
-        "pool-size": (6, 4),
+        "pool-size": (6, 3),
     }
     assert all(axes.get_xlabel() and axes.get_ylabel() for figure in figures.values() for axes in figure.axes)
     axes = figures["pool-size"].axes[0]

@@ -18,8 +18,6 @@ def audit(
 
     With `done_alone`, the ledger already holds the examples against each member alone.
     """
-    if ledger.region.threat.eps == 0:
-        return
     hunt = Hunt(ledger, generator)
     members = hunt.panel.members
     for member in members:

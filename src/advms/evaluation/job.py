@@ -118,6 +118,8 @@ class Evaluation:
 
     def _search(self, scorer: Scorer, part: "_Part", earlier: Examples | None) -> tuple[Examples, Tally]:
         panel, tally = scorer.panel, Tally()
+        if self.threat.eps == 0:
+            return Examples.without_witnesses(part.region.centre), tally
         before = _work(panel)
         generator = generator_for(self.seed, "attack", part.rows.start)
         with private_global_generator(derive_seed(self.seed, "search", part.rows.start), panel.device):

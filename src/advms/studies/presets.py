@@ -46,7 +46,7 @@ def _paper(
         "data": data,
         "model": "paper-cnn",
         "training_radii": training_radii,
-        "members": [1, 2, 3, 4, 5] if full else [1, 2, 3, 5],
+        "members": [1, 2, 3, 4, 5] if full else [1, 2, 5],
         "attack_radii": attack_radii,
         "limit": 2000 if full else 300,
         "clean_limit": 10000,
