@@ -106,6 +106,8 @@ def trade_off(panels: dict[str, list[Record]]) -> Figure:
                 axes.plot(x, y, **lines[size])
                 for record, point in zip(line, zip(x, y, strict=True), strict=True):
                     axes.plot(*point, **lines[size], marker=markers[record.pool[0]], clip_on=False)
+            # Some room on each side also keeps differences of a hundredth from filling the panel.
+            axes.set_xlim(axes.dataLim.xmin - 1, min(100, axes.dataLim.xmax + 1))
             axes.xaxis.set_major_locator(MaxNLocator(5))
             axes.set(xlabel="Clean accuracy (%)", ylabel=_measure(records[0]))
         _share_scales(all_axes)
@@ -143,7 +145,7 @@ def _share_scales(all_axes: list[Axes]) -> None:
     """Panels of one measure get one scale, from zero, so that they can be compared by eye."""
     for axes in all_axes:
         highest = max(other.dataLim.ymax for other in all_axes if other.get_ylabel() == axes.get_ylabel())
-        axes.set_ylim(0, min(100, max(1, 1.05 * highest)))
+        axes.set_ylim(0, min(100, max(10, 1.05 * highest)))
 
 
 def _line_style(number: int, **more: Any) -> dict[str, Any]:

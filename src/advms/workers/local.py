@@ -15,11 +15,13 @@ from advms.workers.jobs import Job, Workers, run_in_worker
 @contextmanager
 def local_workers(devices: list[torch.device]) -> Iterator[Workers]:
     threads = max(1, torch.get_num_threads() // len(devices))
+    # loky would take a job's working memory for a leak, and restart the worker.
+    environment = {"OMP_NUM_THREADS": str(threads), "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
     with ExitStack() as stack:
         lanes = []
         for device in devices:
             # Unlike multiprocessing, loky does not run the user's script again, and it can send lambdas.
-            process = loky.ProcessPoolExecutor(max_workers=1, env={"OMP_NUM_THREADS": str(threads)})
+            process = loky.ProcessPoolExecutor(max_workers=1, env=environment)
             stack.callback(process.shutdown, kill_workers=True)
             lanes.append(partial(process.submit, _run, device, os.getpid()))
         yield Workers(devices[0], lanes, (loky.BrokenProcessPool,))
