@@ -78,7 +78,7 @@ def pgd(members, data, threat, runs):
 
 
 def eot(members, data, threat, runs):
-    test, steps = data.test.first(128), STEPS
+    test, steps = data.test.first(128), 3
     size = best_size(lambda size: torchattacks_pgd(members[0], test.x, test.y, threat.eps, size, 2))
     for count in (3, 5):
         pool = [copy.deepcopy(members[n % len(members)]).requires_grad_(False) for n in range(count)]
