@@ -15,6 +15,8 @@ _SQUARE_PROBES = 6
 # Against sound gradients, a short Square search gains only a fraction of what they do.
 _CLOSE_BEHIND, _CLEAR_LEAD = 0.8, 1.2
 _NOISE = 0.02
+# A pair stays in the last push if this many turns at the best gain would carry it over.
+_TURNS_AHEAD = 3
 
 
 class Alone:
@@ -60,7 +62,26 @@ class Alone:
                 in_waves(trials, self._open, partial(self._square, queries=queries), 0, effort.reach)
                 if finds == self._ledger.finds:
                     break
+            self._push_nearest()
         return before - int(self._open(trials).sum())
+
+    def _push_nearest(self) -> None:
+        """Square and gradients take turns on the nearest pairs: each moves on from points where the other is stuck."""
+        hunt, trials, effort = self._hunt, self._trials, self._effort
+        waiting = self._open(trials).nonzero()[:, 0]
+        near = waiting[trials.margins[waiting].argsort(descending=True, stable=True)[: self._crowd]]
+        for _ in range(effort.most_rounds):
+            if not len(near):
+                break
+            outcome = hunt.grope(trials[near], effort.queries // 10)
+            outcome = hunt.ascend(outcome, effort.long_steps // 2, hunt.logits(outcome).argmax(2), size=0.5)
+            gain = (outcome.margins - trials.margins[near]).max()
+            trials.take_better(near, outcome)
+            near = near[self._open(trials)[near] & (trials.margins[near] > -_TURNS_AHEAD * gain)]
+
+    @property
+    def _crowd(self) -> int:
+        return max(_SQUARE_PROBES, round(self._effort.breadth / 10 * len(self._trials)))
 
     def _lead_of_square(self, queries: int) -> float:
         """Its best gain as a multiple of the gradients', on the nearest pairs and where gradients gained least."""
