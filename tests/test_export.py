@@ -13,6 +13,7 @@ from advms import AdvmsError, Pool, PoolInfo, Threat, export_onnx
 from advms.cli import main
 from advms.columns import TableSchema
 from advms.columns.column import Column
+from advms.deploy.export import checked_onnx
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnx = pytest.importorskip("onnx")
@@ -176,3 +177,12 @@ def test_the_command_exports_an_own_architecture(tmp_path):
     result = CliRunner().invoke(main, ["export", *map(str, words), "--json"], catch_exceptions=False)
     assert json.loads(result.stdout)["largest_difference"] < 1e-5
     assert torch.allclose(run(runtime.InferenceSession(out), x, [0, 0.5]), model(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "share"), [("int8", 0.33), ("float16", 0.57)])
+def test_compact_weights_stay_compact(kind, share):
+    members = [advms.build_model("paper-cnn", SHAPE, 10) for _ in range(2)]
+    pool, x = advms.compact(Pool(members).eval(), kind), torch.rand(4, *SHAPE)
+    content = checked_onnx(pool).content
+    assert len(content) < share * 2 * 4 * 312_202
+    assert torch.allclose(run(runtime.InferenceSession(content), x, [0.9] * 4), pool.members[1](x), atol=1e-5)

@@ -31,7 +31,7 @@ def study(finished_sweep, tmp_path):
     """Real pools, with figures that make each choice plain."""
 
     def restated(record):
-        clean, robust = FIGURES[record.pool]
+        clean, robust = FIGURES[record.pool[:2]]
         figures = {"clean_accuracy": clean, "robust_accuracy": robust, "memory_bytes": record.members * 10**6}
         return replace(record, **figures, robust_interval=(robust - 0.05, robust + 0.05))
 
@@ -53,8 +53,8 @@ def study(finished_sweep, tmp_path):
 )
 def test_the_most_robust_pool_within_the_budgets_is_chosen(study, budgets, chosen, smaller):
     plan = advms.plan(study, **budgets)
-    assert (plan.chosen.pool, plan.smaller and plan.smaller.pool) == (chosen, smaller)
-    assert {record.pool for record in plan.front} == set(FIGURES) - {(0, 3)}
+    assert (plan.chosen.pool[:2], plan.smaller and plan.smaller.pool[:2]) == (chosen, smaller)
+    assert {record.pool[:2] for record in plan.front} == set(FIGURES) - {(0, 3)}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_pool_that_always_answers_the_largest_class_is_not_chosen(study):
     records = [replace(record, majority_accuracy=0.8) for record in results.records]
     (study / "results.json").write_bytes(replace(results, records=records).encoded())
     plan = advms.plan(study)
-    assert (plan.chosen.pool, plan.smaller) == ((0, 2), None)
+    assert (plan.chosen.pool[:2], plan.smaller) == ((0, 2), None)
 
 
 def test_the_written_pool_has_the_planned_figures(finished_sweep, tmp_path):

@@ -76,7 +76,7 @@ def test_shared_and_unshared_attacks_agree_with_evaluate(finished_sweep):
 def test_the_members_are_those_that_train_gives(finished_sweep):
     folder, results = finished_sweep
     pool = advms.train(points(), Threat(0.02), 2, model=linear_model, **STUDY["training"])
-    record = next(record for record in results.records if record.pool == (0.02, 2))
+    record = next(record for record in results.records if record.pool[:2] == (0.02, 2))
     assert torch.equal(pool.members[1].weight, members_of(folder, results, record)[1].weight)
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from advms.evaluation.run import paper_attacks as paper_attacks
     from advms.evaluation.run import robustness_curve as robustness_curve
     from advms.models import build_model as build_model
+    from advms.models.compact import compact as compact
     from advms.models.normalised import Normalised as Normalised
     from advms.pool import Pool as Pool
     from advms.pool import PoolInfo as PoolInfo
@@ -62,6 +63,7 @@ _HOMES = {
     "evaluation.result": ["Result"],
     "evaluation.run": ["evaluate", "paper_attacks", "robustness_curve"],
     "models": ["build_model"],
+    "models.compact": ["compact"],
     "models.normalised": ["Normalised"],
     "pool": ["Pool", "PoolInfo"],
     "prediction": ["Prediction", "predict"],

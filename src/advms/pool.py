@@ -132,6 +132,11 @@ def with_batch_axis(output: Any, rows: int) -> Any:
     return output[None] if rows == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,) else output
 
 
+def memory_bytes(module: nn.Module) -> int:
+    """What its weights and buffers take."""
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
 def common_classes(counts: Iterable[int]) -> int:
     """The number of classes, given each member's."""
     if len(found := sorted(set(counts))) > 1:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from advms.attacks import fastpath
 from advms.attacks.logits import LogitReader, exact_reader
 from advms.attacks.losses import Loss, aim_between, margin
+from advms.models.compact import widened
 from advms.region import TINY
 
 _USUAL_SPREAD = 3.0
@@ -53,9 +54,10 @@ class Member:
     def speed_up(self, precision: str) -> None:
         """Search on the fastest copy that gives the same answers on the probe, if there is one."""
         fastpath.keep_freed_memory()
-        for form in fastpath.candidates(self.exact, self._seen, self._probe.device, precision):
+        self.search = plain = replace(self.exact, module=widened(self.exact.module))
+        for form in fastpath.candidates(plain, self._seen, self._probe.device, precision):
             try:
-                reader = fastpath.converted(self.exact, form, self._probe)
+                reader = fastpath.converted(plain, form, self._probe)
                 if fastpath.agrees(self._probe_with(reader), self._expected):
                     self.search = reader
                     return

@@ -17,7 +17,8 @@ from advms.deploy.export_member import PlainMember, Traced
 from advms.deploy.probe import probe_inputs
 from advms.errors import AdvmsError
 from advms.models import checked_shape
-from advms.pool import Pool, PoolInfo, common_classes, members_and_probs
+from advms.models.compact import compact_kind
+from advms.pool import Pool, PoolInfo, common_classes, members_and_probs, memory_bytes
 from advms.progress import progress_bar
 from advms.seeds import private_global_generator
 from advms.store.files import PathLike, write_atomically
@@ -53,8 +54,9 @@ def export_onnx(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> Export:
-    """Write a pool as one float32 ONNX file with the inputs `input` and `draw`, and the output `logits`.
+    """Write a pool as one ONNX file with the inputs `input` and `draw`, and the output `logits`.
 
+    The file computes in float32, and a compact pool's weights stay compact in it.
     `draw` holds one number in [0, 1) per row, which picks the row's member. The caller must make it
     afresh from the operating system's randomness. Nothing is written unless onnxruntime agrees with every member.
 
@@ -120,7 +122,10 @@ def _intervals(probs: list[float]) -> tuple[list[int], list[float]]:
 
 
 def _require_one_file(modules: list[nn.Module]) -> None:
-    size = 4 * sum(tensor.numel() for module in modules for tensor in (*module.parameters(), *module.buffers()))
+    size = sum(
+        memory_bytes(module) if compact_kind(module) else 4 * sum(t.numel() for t in module.state_dict().values())
+        for module in modules
+    )
     if size > _MOST_WEIGHT_BYTES:
         raise AdvmsError(
             f"The members' weights take {size / 1e9:.1f} GB, and one ONNX file holds {_MOST_WEIGHT_BYTES / 1e9:g} GB. "

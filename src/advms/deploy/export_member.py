@@ -26,7 +26,7 @@ _TRACED_ROWS = 3
 
 
 class PlainMember(nn.Module):
-    """A float32 copy of a member on the CPU, which gives logits of shape (N, classes) however the member ends."""
+    """A CPU copy of a member that computes in float32, and gives logits of shape (N, classes) however it ends."""
 
     def __init__(self, member: nn.Module, probe: Tensor, number: int) -> None:
         super().__init__()
@@ -54,7 +54,8 @@ class PlainMember(nn.Module):
         from onnxscript.optimizer import optimize
 
         state, architecture = self.state_dict(), describe_model(self.member)
-        kind = architecture and repr((architecture, self.gives_probabilities, [t.shape for t in state.values()]))
+        layout = [(tensor.shape, tensor.dtype) for tensor in state.values()]
+        kind = architecture and repr((architecture, self.gives_probabilities, layout))
         try:
             # torch prints pages of partial graphs when tracing fails.
             with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):

@@ -14,6 +14,7 @@ from advms.attacks.logits import LogitReader
 from advms.deploy.export import checked_onnx, load_onnxruntime
 from advms.errors import AdvmsError, require_choice
 from advms.models import BUILT_IN, describe_model
+from advms.models.compact import compact_kind
 from advms.pool import Pool, PoolInfo
 
 Rows = NDArray[np.float32]
@@ -26,6 +27,8 @@ def choose_runtime(name: str, members: Sequence[nn.Module], device: torch.device
     require_choice("runtime", name, ("auto", "torch", "onnx"))
     tensors = [tensor for member in members for tensor in (*member.parameters(), *member.buffers())]
     suits_onnx = device.type == "cpu" and all(t.dtype == torch.float32 for t in tensors if t.is_floating_point())
+    # onnxruntime would widen compact weights once and for all.
+    suits_onnx = suits_onnx and not any(map(compact_kind, members))
     if name == "onnx" and not suits_onnx:
         raise AdvmsError("The onnx runtime is for members that are stored in float32 and run on the CPU. Use torch.")
     if name != "auto":

@@ -88,7 +88,7 @@ def curves(panels: Panels, columns: int) -> Figure:
 def trade_off(panels: dict[str, list[Record]]) -> Figure:
     """Each panel's measure against clean accuracy: a line per pool size, and a marker per training radius."""
     everything = [record for records in panels.values() for record in records]
-    sizes = dict(sorted({record.members: record.memory_bytes for record in everything}.items()))
+    sizes = {r.size_name: r.memory_bytes for r in sorted(everything, key=lambda r: r.pool[1:])}
     lines = {size: _line_style(n) for n, size in enumerate(sizes)}
     markers = {r: _MARKERS[n % len(_MARKERS)] for n, r in enumerate(sorted({each.pool[0] for each in everything}))}
     size_keys = [Line2D([], [], label=f"M = {size} ({memory(sizes[size])})", **lines[size]) for size in sizes]
@@ -99,7 +99,7 @@ def trade_off(panels: dict[str, list[Record]]) -> Figure:
     with _styled():
         figure, all_axes = _grid(list(panels), min(3, len(panels)), [size_keys, radius_keys])
         for axes, records in zip(all_axes, panels.values(), strict=True):
-            for size, line in grouped(sorted(records, key=lambda r: r.pool), lambda r: r.members).items():
+            for size, line in grouped(sorted(records, key=lambda r: r.pool), lambda r: r.size_name).items():
                 x, y = [100 * r.clean_accuracy for r in line], [100 * r.measure[0] for r in line]
                 lows, highs = ([100 * r.measure[1][side] for r in line] for side in (0, 1))
                 axes.vlines(x, lows, highs, color=lines[size]["color"], alpha=0.3, linewidth=1)

@@ -15,10 +15,15 @@ _BANDS = "Bands are 95% intervals."
 
 def charts(records: Sequence[Record]) -> Iterator[Chart]:
     attacks = grouped(records, lambda record: record.attack)
+    if len({record.pool for record in records}) > 1:
+        yield _trade_off(attacks)
+    # Compact copies would lie on their originals' curves.
+    largest = max(records, key=lambda record: record.memory_bytes / record.members).weights
+    records = [record for record in records if record.weights == largest]
+    attacks = grouped(records, lambda record: record.attack)
     if len(_pools(records)) == 1:
         yield from _one_pool(attacks)
         return
-    yield _trade_off(attacks)
     curving = {attack: kept for attack, group in attacks.items() if (kept := _with_curves(group))}
     yield from _against_parts(curving)
     yield from _one_factor_at_a_time(widest(curving))
@@ -52,7 +57,7 @@ def _against_parts(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
 
 
 def _parts(records: list[Record]) -> Lines:
-    pools = grouped(records, lambda record: record.pool)
+    pools = grouped(records, lambda record: record.pool[:2])
     radius, size = min((radius for radius, _ in pools if radius), default=0), max(size for _, size in pools)
     names = {
         (radius, size): f"AdvMS (M = {size}, trained at {format_radius(radius)})",
@@ -67,7 +72,7 @@ def _one_factor_at_a_time(attacks: dict[str, list[Record]]) -> Iterator[Chart]:
     radii, sizes = sorted({radius for radius, _ in pools}), sorted({size for _, size in pools})
 
     def lines(attack: str, names: dict[tuple[float, int], str]) -> Lines:
-        found = grouped(attacks[attack], lambda record: record.pool)
+        found = grouped(attacks[attack], lambda record: record.pool[:2])
         return {name: found[pool] for pool, name in names.items() if pool in found}
 
     if len(radii) > 1:
@@ -96,4 +101,4 @@ def _with_curves(records: list[Record]) -> list[Record]:
 
 
 def _pools(records: Sequence[Record]) -> set[tuple[float, int]]:
-    return {record.pool for record in records}
+    return {record.pool[:2] for record in records}

@@ -11,6 +11,8 @@ from torch import nn
 from advms.columns.column import spreadsheet_text
 from advms.evaluation.intervals import Interval
 from advms.evaluation.result import Result
+from advms.models.compact import FULL, compact_kind
+from advms.pool import memory_bytes
 from advms.report.numbers import counted
 from advms.threat import format_radius
 
@@ -23,6 +25,7 @@ class Record:
 
     Attributes:
         training_radius: None if the pool was trained elsewhere.
+        weights: "int8" or "float16" for a compact pool, and "float32" for any other.
         memory_bytes: Of all members' weights and buffers.
         threat: The norm and the attack radius in words, with a table's unit.
         clean_inputs: The rows behind `clean_accuracy` and `majority_accuracy`. They may be more than the `inputs`.
@@ -30,6 +33,7 @@ class Record:
 
     training_radius: float | None
     members: int
+    weights: str = FULL
     memory_bytes: int
     attack: str
     norm: str
@@ -55,11 +59,11 @@ class Record:
 
     @classmethod
     def of(cls, result: Result, pool: nn.Module, training_radius: float | None) -> "Record":
-        tensors = (*pool.parameters(), *pool.buffers())
         own = {
             "training_radius": training_radius,
             "members": len(result.probs),
-            "memory_bytes": sum(tensor.nbytes for tensor in tensors),
+            "weights": compact_kind(pool) or FULL,
+            "memory_bytes": memory_bytes(pool),
             "norm": result.threat.norm,
             "attack_radius": result.threat.eps,
             "threat": str(result.threat),
@@ -70,7 +74,7 @@ class Record:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Record":
-        own = {field.name: values[field.name] for field in fields(cls)}
+        own = {field.name: values[field.name] for field in fields(cls) if field.name in values}
         restored: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in own.items()}
         return cls(**restored)
 
@@ -87,13 +91,18 @@ class Record:
         return self.clean_accuracy > self.majority_accuracy + 1e-9
 
     @property
-    def pool(self) -> tuple[float, int]:
-        return self.training_radius or 0, self.members
+    def pool(self) -> tuple[float, int, str]:
+        return self.training_radius or 0, self.members, self.weights
+
+    @property
+    def size_name(self) -> str:
+        """The number of members, and their weights if they are compact."""
+        return f"{self.members}, {self.weights}".removesuffix(f", {FULL}")
 
     @property
     def pool_name(self) -> str:
         trained = "" if self.training_radius is None else f" trained at {format_radius(self.training_radius)}"
-        return counted(self.members, "member") + trained
+        return counted(self.members, "member" if self.weights == FULL else f"{self.weights} member") + trained
 
     @property
     def measure(self) -> tuple[float, Interval]:

@@ -13,7 +13,7 @@ def pools_table(pools: Sequence[Record], marked: Record) -> str:
     rows = [
         (
             "*" * (r == marked),
-            str(r.members),
+            r.size_name,
             format_radius(r.pool[0]),
             memory(r.memory_bytes),
             percent(r.clean_accuracy),

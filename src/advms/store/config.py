@@ -8,13 +8,14 @@ from typing import Any
 
 from advms.columns import TableSchema
 from advms.errors import AdvmsError
+from advms.models.compact import COMPACT
 from advms.pool import PoolInfo
 from advms.store.files import write_atomically
 from advms.store.formats import read_document, stamped
 from advms.threat import Threat
 
 FORMAT = "advms-pool"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_NAME = "config.json"
 
 
@@ -24,10 +25,13 @@ class MemberEntry:
     sha256: str
     architecture: dict[str, Any] | None
     history: dict[str, Any] | None = None
+    compact: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w-]+\.safetensors", self.file):
             raise ValueError(f"{self.file!r} is not a safetensors file inside the folder")
+        if self.compact not in (None, *COMPACT):
+            raise ValueError(f"{self.compact!r} is not a kind of compact weights")
 
 
 @dataclass

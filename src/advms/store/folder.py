@@ -28,6 +28,7 @@ from advms.models import (
     rebuild_model,
     require_separate,
 )
+from advms.models.compact import compact_kind, make_compact
 from advms.models.normalised import Normalised, with_stored_normalisation
 from advms.pool import Pool, PoolInfo, members_and_probs
 from advms.seeds import private_global_generator
@@ -125,7 +126,8 @@ def write_member(folder: Path, number: int, module: nn.Module, history: dict[str
     sha256 = hashlib.sha256(content).hexdigest()
     name = f"member-{number}-{sha256[:8]}.safetensors"
     write_atomically(folder / name, content)
-    return MemberEntry(name, sha256, describe_model(module.model if type(module) is Normalised else module), history)
+    architecture = describe_model(module.model if type(module) is Normalised else module)
+    return MemberEntry(name, sha256, architecture, history, compact_kind(module))
 
 
 def verified_content(folder: Path, entry: MemberEntry) -> bytes:
@@ -147,7 +149,7 @@ def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
     with private_global_generator(0, torch.device("cpu")):
         module = with_stored_normalisation(_build(path, entry.architecture, model), weights)
-    return fill(module, weights, path, keep_dtypes=True)
+    return fill(make_compact(module, entry.compact) if entry.compact else module, weights, path, keep_dtypes=True)
 
 
 def _build(path: Path, architecture: dict[str, Any] | None, model: ModelSpec | None) -> nn.Module:

@@ -11,9 +11,11 @@ from advms.data.dataset import Data
 from advms.evaluation.intervals import mean_and_interval
 from advms.inputs import checked_inputs
 from advms.models import ModelSpec
+from advms.models.compact import FULL, compact
 from advms.report.records import Record
-from advms.store.config import PoolConfig
+from advms.store.config import CONFIG_NAME, PoolConfig
 from advms.store.files import digest
+from advms.store.folder import save_pool
 from advms.studies.jobs import AloneJob, Bench, CellJob, CleanJob, Members
 from advms.studies.study import Study
 from advms.studies.tables import within
@@ -21,6 +23,8 @@ from advms.threat import Threat
 from advms.training.request import checked_training, wanted_config
 
 EvaluationJob = CleanJob | AloneJob | CellJob
+# A training radius and a kind of weights.
+Variant = tuple[float, str]
 
 
 class Grid:
@@ -45,6 +49,15 @@ class Grid:
         self.folders = {
             radius: folder / "pools" / _pool_name(radius, each, precision) for radius, each in self.wanted.items()
         }
+        self.variants = {
+            (radius, kind): self.folders[radius].with_name(
+                f"{self.folders[radius].name}-{kind}".removesuffix(f"-{FULL}")
+            )
+            for radius, kind in sorted({(cell.training_radius, cell.weights) for cell in study.cells})
+        }
+        if any(kind != FULL for _, kind in self.variants):
+            with within("weights"):
+                compact(next(iter(self.trainings.values())).fresh_module(0))
         self.notes = data.notes
         with within("attack_radii"):
             self.hardest = replace(
@@ -53,7 +66,22 @@ class Grid:
             for bench in (self._attacked, self._clean):
                 checked_inputs(bench.x, self.hardest)
 
-    def stages(self, configs: Mapping[float, PoolConfig]) -> list[list[EvaluationJob]]:
+    def write_compact_copies(self) -> None:
+        """From the trained pools as they are now. The same members give the same files, so no job is repeated."""
+        for (radius, kind), path in self.variants.items():
+            if kind != FULL:
+                config = PoolConfig.read(self.folders[radius])
+                members = Members(self.folders[radius], range(len(config.members)), config)
+                save_pool(compact(members.load(self._clean.model), kind), path, overwrite=True)
+
+    def configs(self) -> dict[Variant, PoolConfig]:
+        return {(radius, kind): self.config_in(path, radius) for (radius, kind), path in self.variants.items()}
+
+    def config_in(self, folder: Path, radius: float) -> PoolConfig:
+        """What the folder holds, or is to hold."""
+        return PoolConfig.read(folder) if (folder / CONFIG_NAME).exists() else self.wanted[radius]
+
+    def stages(self, configs: Mapping[Variant, PoolConfig]) -> list[list[EvaluationJob]]:
         """The jobs that have no file yet. The second stage reads the first's examples."""
         pairs = self._jobs(configs)
         cells = [cell for cell, _ in pairs]
@@ -63,7 +91,7 @@ class Grid:
         second: list[EvaluationJob] = [cell for cell in cells if cell.needs]
         return [[job for job in dict.fromkeys(stage) if not job.path.exists()] for stage in (first, second)]
 
-    def outcomes(self, configs: Mapping[float, PoolConfig]) -> dict[Record, list[dict[str, Any]]]:
+    def outcomes(self, configs: Mapping[Variant, PoolConfig]) -> dict[Record, list[dict[str, Any]]]:
         """Each cell's record and gallery."""
         pairs, labels, outcomes = self._jobs(configs), self._clean.y, {}
         majority = int(labels.bincount().max()) / len(labels)
@@ -75,10 +103,11 @@ class Grid:
             outcomes[replace(record, clean_inputs=len(labels), majority_accuracy=majority)] = examples
         return {_with_doubts(record, outcomes): examples for record, examples in outcomes.items()}
 
-    def _jobs(self, configs: Mapping[float, PoolConfig]) -> list[tuple[CellJob, list[CleanJob]]]:
+    def _jobs(self, configs: Mapping[Variant, PoolConfig]) -> list[tuple[CellJob, list[CleanJob]]]:
         pairs = []
         for cell in self.study.cells:
-            members = Members(self.folders[cell.training_radius], range(cell.members), configs[cell.training_radius])
+            variant = cell.training_radius, cell.weights
+            members = Members(self.variants[variant], range(cell.members), configs[variant])
             threat = replace(self._threat, eps=cell.attack_radius)
             cleans = [CleanJob.of(self._clean, member, threat) for member in members.each_alone()]
             pairs.append((CellJob.of(self._attacked, members, cell.plan, cell.targeted, threat), cleans))

@@ -19,6 +19,7 @@ from advms.evaluation.result import Result
 from advms.evaluation.sanity import Tally
 from advms.evaluation.scoring import share_voting
 from advms.models import ModelSpec
+from advms.models.compact import COMPACT
 from advms.pool import Pool
 from advms.progress import Advance
 from advms.report.gallery import gallery
@@ -79,7 +80,8 @@ class Members:
 
     def __str__(self) -> str:
         which = f"member {self.numbers[0]}" if len(self.numbers) == 1 else counted(len(self.numbers), "member")
-        return f"{which} trained at {format_radius(self.training_radius)}"
+        kind = self.folder.name.rpartition("-")[2]
+        return f"{which} trained at {format_radius(self.training_radius)}" + f", {kind}" * (kind in COMPACT)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,9 @@ def plan(
     lighter = [r for r in fitting if r.has_learnt and r.memory_bytes < chosen.memory_bytes]
     alike = [r for r in lighter if r.robust_accuracy >= chosen.robust_interval[0]]
     smaller = min(alike, key=lambda r: (r.memory_bytes, -r.robust_accuracy), default=None)
-    source = next(pool for pool in results.pools if pool.training_radius == chosen.training_radius)
+    source = next(
+        p for p in results.pools if (p.training_radius, p.weights) == (chosen.training_radius, chosen.weights)
+    )
     source = replace(source, sha256=source.sha256[: chosen.members])
     name = f"eps-{source.training_radius:.4g}-members-{chosen.members}-{digest([], source.sha256)[:6]}"
     target = Path(out).expanduser() if out else folder / "chosen" / name

@@ -6,21 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from advms.errors import AdvmsError
+from advms.models.compact import FULL
 from advms.report.records import Record
 from advms.store.files import PathLike
 from advms.store.formats import read_document, stamped
 
 RESULTS_NAME = "results.json"
-FORMAT, FORMAT_VERSION = "advms-study", 1
+FORMAT, FORMAT_VERSION = "advms-study", 2
 
 
 @dataclass(frozen=True)
 class TrainedPool:
-    """The members trained at one radius. `folder` is relative to the study's."""
+    """The members trained at one radius, or a compact copy of them. `folder` is relative to the study's."""
 
     training_radius: float
     folder: str
     sha256: list[str]
+    weights: str = FULL
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class StudyResults:
 
     Attributes:
         settings: The study, with its defaults filled in.
-        pools: The members behind the records, for each training radius.
+        pools: The members behind the records, for each training radius and kind of weights.
         records: One for each pool, attack and attack radius.
         notes: What the data's reader chose or left out, and members whose training went wrong.
     """

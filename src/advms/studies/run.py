@@ -14,7 +14,6 @@ from advms.devices import Device
 from advms.errors import require_choice
 from advms.models import ModelSpec
 from advms.progress import progress_bar
-from advms.store.config import CONFIG_NAME, PoolConfig
 from advms.store.files import PathLike
 from advms.store.folder import locked
 from advms.studies.costs import seconds_per_gradient
@@ -66,14 +65,15 @@ def sweep(
         builds = {r: PoolBuild(grid.trainings[r], grid.wanted[r], path) for r, path in grid.folders.items()}
         complete(list(builds.values()), workers, progress)
         faults = [fault for r, build in builds.items() for fault in build.warn_of_faults(f" at {format_radius(r)}")]
-        configs = {radius: build.config for radius, build in builds.items()}
+        grid.write_compact_copies()
+        configs = grid.configs()
         stages = grid.stages(configs)
         with progress_bar("Evaluating", sum(job.work for stage in stages for job in stage), progress) as advance:
             for stage in stages:
                 list(workers.run(stage, advance))
         pools = tuple(
-            TrainedPool(radius, f"pools/{path.name}", [entry.sha256 for entry in configs[radius].members])
-            for radius, path in grid.folders.items()
+            TrainedPool(radius, f"pools/{path.name}", [entry.sha256 for entry in configs[radius, kind].members], kind)
+            for (radius, kind), path in grid.variants.items()
         )
         outcomes = grid.outcomes(configs)
         results = StudyResults(portable(grid.study.settings, folder), pools, tuple(outcomes), (*grid.notes, *faults))
@@ -92,16 +92,12 @@ def estimate_sweep(
 ) -> list[PendingJob]:
     """Check a study and list the jobs that `sweep` would run, with the same arguments. Nothing is written to `out`."""
     grid = _grid(study, Path(out).expanduser().resolve(), data, model, budget, choose_devices(device)[0])
-    configs = {
-        radius: PoolConfig.read(path) if (path / CONFIG_NAME).exists() else grid.wanted[radius]
-        for radius, path in grid.folders.items()
-    }
     work = [
         (f"train member {number} at {format_radius(radius)}", training.work_per_member)
         for radius, training in grid.trainings.items()
-        for number in range(len(configs[radius].members), grid.study.pool_sizes[radius])
+        for number in range(len(grid.config_in(grid.folders[radius], radius).members), grid.study.pool_sizes[radius])
     ]
-    work += [(str(job), job.work) for stage in grid.stages(configs) for job in stage]
+    work += [(str(job), job.work) for stage in grid.stages(grid.configs()) for job in stage]
     rate = seconds_per_gradient(replace(next(iter(grid.trainings.values())), threat=grid.hardest)) if work else 0
     return [PendingJob(name, gradients * rate) for name, gradients in work]
 

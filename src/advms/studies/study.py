@@ -14,13 +14,15 @@ from advms.data.loading import SAMPLE
 from advms.errors import AdvmsError, require_choice, require_count
 from advms.evaluation.effort import Effort
 from advms.evaluation.run import resolve_plan
+from advms.models.compact import COMPACT, FULL
 from advms.store.files import PathLike
 from advms.studies.presets import PRESETS
 from advms.studies.tables import Kinds, require_table, within
 from advms.threat import NORMS, parse_radius
 from advms.training.recipe import Recipe
 
-_AXES: Kinds = {"training_radii": list, "members": list, "attack_radii": list}
+_REQUIRED_AXES = ("training_radii", "members", "attack_radii")
+_AXES: Kinds = dict.fromkeys((*_REQUIRED_AXES, "weights"), list)
 _STUDY: Kinds = {
     **{"data": str | dict, "model": str, "norm": str, "bounds": list | str, **_AXES},
     **{"limit": int, "clean_limit": int, "seed": int, "precision": str, "training": dict, "attacks": list},
@@ -49,6 +51,7 @@ class Cell:
     training_radius: float
     members: int
     attack_radius: float
+    weights: str
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Study:
     @classmethod
     def _checked(cls, given: Mapping[str, Any], base: Path, overrides: dict[str, str]) -> "Study":
         given = json.loads(json.dumps(dict(given), default=_plain))
-        require_table(given, _STUDY, required=(*(["data"] * ("data" not in overrides)), *_AXES))
+        require_table(given, _STUDY, required=(*(["data"] * ("data" not in overrides)), *_REQUIRED_AXES))
         data: Any = given.get("data", {})
         data = moved_paths({"source": data} if isinstance(data, str) else data, lambda path: base / path, base)
         if "data" in overrides:
@@ -88,6 +91,7 @@ class Study:
         settings |= {key: value for key, value in _DEFAULTS.items() if key not in given}
         settings |= {"data": data, "model": overrides.get("model", settings["model"])}
         settings.setdefault("clean_limit", settings["limit"])
+        settings.setdefault("weights", [FULL])
         settings.setdefault("attacks", ["audit"])
         require_choice("norm", settings["norm"], NORMS)
         for key, least in (("limit", 1), ("clean_limit", 1), ("seed", 0)):
@@ -142,7 +146,7 @@ def _cells_of(entry: dict[str, Any], axes: dict[str, list[Any]]) -> Iterator[Cel
     targeted, options = entry.get("targeted", False), {key: entry[key] for key in _ATTACK_OPTIONS if key in entry}
     plan = resolve_plan(entry["name"], entry.get("effort", "default"), options, targeted)
     own = _axes(entry)
-    for key in ("training_radii", "members"):
+    for key in ("training_radii", "members", "weights"):
         if not set(own.get(key, ())) <= set(axes[key]):
             raise AdvmsError(f"{key} may only narrow the study's own {key}.")
     if isinstance(plan, Attack):
@@ -155,8 +159,10 @@ def _cells_of(entry: dict[str, Any], axes: dict[str, list[Any]]) -> Iterator[Cel
 def _axes(table: dict[str, Any]) -> dict[str, list[Any]]:
     for size in table.get("members", ()):
         require_count("Each of members", size)
+    for kind in table.get("weights", ()):
+        require_choice("weights", kind, (FULL, *COMPACT))
     return {
-        key: sorted({value if key == "members" else parse_radius(value, f"values of {key}") for value in table[key]})
+        key: sorted({parse_radius(value, f"values of {key}") if "radii" in key else value for value in table[key]})
         for key in _AXES
         if key in table
     }

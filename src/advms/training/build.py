@@ -122,6 +122,8 @@ def _adopt(folder: Path, wanted: PoolConfig, overwrite: bool) -> PoolConfig:
 def _differences(found: PoolConfig, wanted: PoolConfig) -> list[str]:
     if not found.training or not all(entry.history for entry in found.members):
         return ["it was saved, not trained here"]
+    if any(entry.compact for entry in found.members):
+        return ["it is a compact copy"]
     old, new = (
         {
             "threat": config.threat and replace(config.threat, table=None),
