@@ -51,7 +51,9 @@ def accuracy(members, x, y):
     return 100 * statistics.mean((member(x).argmax(1) == y).double().mean().item() for member in members)
 
 
-def machine():
+def machine(device="cpu"):
+    if device.startswith("cuda"):
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     native = "with" if has_native_bfloat16(torch.device("cpu")) else "without"
     name = torch.cpu.get_capabilities()["cpu_name"]
     return f"{name}, {torch.get_num_threads()} threads, {native} native bfloat16, torch {torch.__version__}"

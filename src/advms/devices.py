@@ -1,5 +1,7 @@
 """Which device does the work, and what it is good at."""
 
+from itertools import chain
+
 import torch
 
 from advms.errors import AdvmsError
@@ -24,7 +26,12 @@ def choose_device(name: Device = None, module: torch.nn.Module | None = None) ->
 
 
 def device_of(module: torch.nn.Module) -> torch.device | None:
-    return next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
+
+
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A CPU tensor on the device. CUDA takes its own copy at once, so the host need not wait for queued work."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def has_native_bfloat16(device: torch.device) -> bool:

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from advms.attacks.logits import exact_reader
-from advms.attacks.panel import evaluating
+from advms.attacks.batches import Batches
+from advms.attacks.courtesy import evaluating
+from advms.attacks.logits import LogitReader, exact_reader, require_numbers
 from advms.data.files import input_files, read_inputs
 from advms.devices import device_of
 from advms.errors import AdvmsError
@@ -20,7 +22,9 @@ from advms.pool import Pool, PoolInfo
 from advms.store.files import PathLike
 from advms.threat import Threat
 
-_BATCH_ROWS = 256
+_VALUES_AT_ONCE = 2**22
+# A member's first pass shows how wide it is, and so how many rows it can take at once.
+_FIRST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,16 @@ def predict(pool: Pool, files: PathLike | Iterable[PathLike], *, decimal: str | 
     """
     given = [files] if isinstance(files, str | os.PathLike) else files
     paths = [path for each in given for path in input_files(Path(each).expanduser())]
-    predictions = []
-    with evaluating(pool):
-        for _, alike in groupby(_inputs(pool, paths, decimal), key=lambda item: item[2].shape):
-            while batch := list(islice(alike, _BATCH_ROWS)):
-                x = torch.stack([x for _, _, x in batch]).to(device_of(pool))
-                labels = _classify(pool, x).tolist()
+    predictions: list[Prediction] = []
+    with evaluating(pool), torch.no_grad():
+        for _, alike in groupby(_inputs(pool, paths, decimal), key=lambda file: file[1].shape[1:]):
+            readers: dict[int, tuple[LogitReader, Batches]] = {}
+            while batch := _next_files(alike):
+                labels = _classify(pool, torch.cat([x for _, x in batch]), readers)
+                places = ((file, row) for file, x in batch for row in range(len(x)))
                 predictions += [
-                    Prediction(str(path), row, label, class_name(pool.info, label))
-                    for (path, row, _), label in zip(batch, labels, strict=True)
+                    Prediction(*place, label, class_name(pool.info, label))
+                    for place, label in zip(places, labels, strict=True)
                 ]
     return predictions
 
@@ -66,22 +71,41 @@ def class_name(info: PoolInfo, label: int) -> str:
     return names[label] if label < len(names) else str(label)
 
 
-@torch.no_grad()
-def _classify(pool: Pool, x: Tensor) -> Tensor:
+def _classify(pool: Pool, x: Tensor, readers: dict[int, tuple[LogitReader, Batches]]) -> list[int]:
     """Read each member's output as evaluation does, so that the two agree on one logit or probabilities."""
     drawn = pool.draw(len(x))
     labels = torch.empty_like(drawn)
     for number in drawn.unique().tolist():
-        _, logits, _ = exact_reader(pool.members[number], x[drawn == number])
-        labels[drawn == number] = logits.argmax(1).cpu()
-    return labels
+        member, rows = pool.members[number], (drawn == number).nonzero()[:, 0]
+        if number not in readers:
+            first, rows = rows[:_FIRST_ROWS], rows[_FIRST_ROWS:]
+            reader, logits, seen = exact_reader(member, probe := x[first].to(device_of(member)))
+            readers[number], labels[first] = (reader, Batches(seen, probe)), logits.argmax(1).cpu()
+        if len(rows):
+            reader, batches = readers[number]
+            labels[rows] = torch.cat(batches.run(partial(_labels, reader, x), x.itemsize, rows))
+    return labels.tolist()
 
 
-def _inputs(pool: Pool, paths: list[Path], decimal: str | None) -> Iterator[tuple[Path, int, Tensor]]:
+def _labels(reader: LogitReader, x: Tensor, rows: Tensor) -> Tensor:
+    logits = reader(x[rows].to(device_of(reader.module)))
+    require_numbers(logits)
+    return logits.argmax(1).cpu()
+
+
+def _next_files(files: Iterator[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Enough of them to give each member a batch."""
+    batch, values = [], 0
+    while values < _VALUES_AT_ONCE and (file := next(files, None)):
+        batch.append(file)
+        values += file[1].numel()
+    return batch
+
+
+def _inputs(pool: Pool, paths: list[Path], decimal: str | None) -> Iterator[tuple[str, Tensor]]:
     for path in paths:
         values = read_inputs(path, pool.info, decimal)
         try:
-            values = checked_for_pool(values, pool.info)
+            yield str(path), checked_for_pool(values, pool.info)
         except AdvmsError as error:
             raise AdvmsError(f"{path}: {error}") from error
-        yield from ((path, row, x) for row, x in enumerate(values))

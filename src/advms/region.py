@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from advms.devices import sent
 from advms.threat import Threat
 
 TINY = 1e-30
@@ -84,7 +85,7 @@ class Region:
         else:
             noise = torch.randn(shape, generator=generator)
             noise *= per_row(torch.rand(len(noise), generator=generator) / row_norms(noise, 2), noise)
-        return self.project(self.centre.add(noise.to(self.centre.device), alpha=self.threat.eps))
+        return self.project(self.centre.add(sent(noise, self.centre.device), alpha=self.threat.eps))
 
     def direction(self, gradient: Tensor, x: Tensor) -> Tensor:
         """The step of unit length from `x` that gains most along `gradient`."""

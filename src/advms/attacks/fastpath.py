@@ -16,15 +16,9 @@ from advms.region import TINY, per_row, row_norms
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
-# The widest activation of one batch. On a CPU this keeps a layer's input and output in the cache.
-_BATCH_BYTES = {"cpu": 15 * 2**20, "accelerator": 256 * 2**20}
 _FEWEST_WEIGHTS_FOR_BFLOAT16 = 200_000
-
-
-def batch_rows(widest: int, dtype: torch.dtype, device: torch.device) -> int:
-    """How many rows to run at once, given the widest activation of one row."""
-    fitting = _BATCH_BYTES["cpu" if device.type == "cpu" else "accelerator"] // (widest * dtype.itemsize)
-    return 2 ** (min(max(fitting, 4), 4096).bit_length() - 1)
+# On short sequences, the backward pass of the CPU's fused bfloat16 attention is up to six times the slower.
+_MOST_PLAIN_TOKENS = 150
 
 
 class Form(NamedTuple):
@@ -48,7 +42,7 @@ def candidates(exact: LogitReader, seen: Observer, device: torch.device, precisi
             yield Form(dtype, torch.contiguous_format)
 
 
-def converted(exact: LogitReader, form: Form, probe: Tensor) -> LogitReader:
+def converted(exact: LogitReader, form: Form, probe: Tensor, seen: Observer) -> LogitReader:
     """A reader of a private, frozen copy of the module."""
     dtype, layout, fused = form
 
@@ -59,7 +53,8 @@ def converted(exact: LogitReader, form: Form, probe: Tensor) -> LogitReader:
     # With the converted weights in its memo, deepcopy copies only the structure.
     memo = {id(p): nn.Parameter(convert(p), requires_grad=False) for p in exact.module.parameters()}
     module = copy.deepcopy(exact.module, memo).to(dtype).eval()
-    reader = replace(exact, module=module, dtype=dtype, layout=layout)
+    plain_attention = probe.is_cpu and dtype == torch.bfloat16 and 0 < seen.most_tokens <= _MOST_PLAIN_TOKENS
+    reader = replace(exact, module=module, dtype=dtype, layout=layout, plain_attention=plain_attention)
     if fused:
         fold(reader, exact.module, probe[:1])
     rewrite(module)

@@ -22,9 +22,9 @@ class JointSource(Source):
     def read(self, x: Tensor, active: Tensor | None = None, gradient: bool = True) -> Reading:
         reading = self._blank(x)
         reading.gradient = x.new_zeros(*self.weights.shape, *x.shape[1:])
-        for number, rows, _, gradients in self._poll(x, active, gradient, reading.margins):
+        for share, _, gradients in self._poll(x, active, gradient, reading.margins):
             if gradients is not None:
-                reading.gradient[rows, number] = gradients
+                reading.gradient[share.rows, share.member] = gradients
         reading.value = reading.margins.where(self.weights > 0, torch.inf).amin(1)
         return reading
 

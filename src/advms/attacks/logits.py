@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from advms.errors import AdvmsError
@@ -14,6 +16,7 @@ from advms.pool import with_batch_axis
 from advms.region import TINY
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
+_TOKEN_AXES = {"scaled_dot_product_attention": -2, "multi_head_attention_forward": 0}
 
 
 class Observer(TorchFunctionMode):
@@ -21,17 +24,18 @@ class Observer(TorchFunctionMode):
 
     def __init__(self, rows: int, through_rounding: bool = False) -> None:
         self.rows, self.through_rounding = rows, through_rounding
-        self.widest = 0
+        self.widest = self.most_tokens = 0
         self.operations: set[str] = set()
         self.squashed: tuple[Tensor, Tensor] | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        output = func(*args, **(kwargs or {}))
+        output, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name in _TOKEN_AXES and args:
+            self.most_tokens = max(self.most_tokens, args[0].shape[_TOKEN_AXES[name]])
         if not (isinstance(output, Tensor) and output.ndim and args and isinstance(args[0], Tensor)):
             return output
-        name = getattr(func, "__name__", "")
         self.operations.add(name)
         if len(output) == self.rows:
             self.widest = max(self.widest, output.numel() // self.rows)
@@ -58,13 +62,14 @@ class LogitReader:
     layout: torch.memory_format = torch.contiguous_format
     gives_probabilities: bool = False
     through_rounding: bool = False
+    plain_attention: bool = False
 
     def __call__(self, x: Tensor, observer: Observer | None = None) -> Tensor:
         if observer is None and (self.gives_probabilities or self.through_rounding):
             observer = Observer(len(x), self.through_rounding)
         # A copy, because some models change their input in place.
         x = x.to(self.dtype, memory_format=self.layout, copy=True)
-        with observer or nullcontext():
+        with sdpa_kernel(SDPBackend.MATH) if self.plain_attention else nullcontext(), observer or nullcontext():
             output = with_batch_axis(self.module(x), len(x))
         if not isinstance(output, Tensor) or output.ndim not in (1, 2) or len(output) != len(x):
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
@@ -92,9 +97,13 @@ def exact_reader(module: nn.Module, x: Tensor) -> tuple[LogitReader, Tensor, Obs
     if _gives_probabilities(logits, seen):
         reader = replace(reader, gives_probabilities=True)
         logits = reader(x)
+    require_numbers(logits)
+    return reader, logits, seen
+
+
+def require_numbers(logits: Tensor) -> None:
     if logits.isnan().any():
         raise AdvmsError("The model returns NaN for valid inputs.")
-    return reader, logits, seen
 
 
 def _gives_probabilities(logits: Tensor, observer: Observer) -> bool:
@@ -116,5 +125,5 @@ def _log_of(probabilities: Tensor) -> Tensor:
 
 def _stored_dtype(module: nn.Module) -> torch.dtype:
     """The dtype of the input that the module takes."""
-    tensors = (*module.parameters(), *module.buffers())
+    tensors = chain(module.parameters(), module.buffers())
     return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)

@@ -11,6 +11,9 @@ from advms.region import Region, per_row
 
 Confirm = Callable[[Tensor, Tensor], Tensor]
 
+# Stopping rows makes the host wait for the device, which costs an accelerator more than some spare steps.
+_STEPS_PER_STOP = {"cpu": 1, "accelerator": 10}
+
 
 class Record:
     """The best point of each row so far: most weight fooled first, then the highest value.
@@ -26,18 +29,29 @@ class Record:
         self.fooled = self.value.clone()
         self.margins = self.value[:, None]
         self.active = torch.ones_like(self.value, dtype=torch.bool)
-        self._confirm = confirm
+        self.finished = not len(start)
+        self._confirm, self._seen = confirm, 0
+        self._period = _STEPS_PER_STOP["cpu" if start.is_cpu else "accelerator"]
 
     def see(self, x: Tensor, reading: Reading) -> None:
         higher = (reading.fooled == self.fooled) & (reading.value > self.value)
         better = self.active & (higher | (reading.fooled > self.fooled))
-        finished = (self.active & reading.complete).nonzero()[:, 0]
-        if len(finished) and self._confirm:
-            finished = finished[self._confirm(finished, x[finished])]
-        better[finished], self.active[finished] = True, False
+        if self._seen % self._period == 0:
+            better[self._stop_successes(x, reading)] = True
+        self._seen += 1
         self.x = x.where(per_row(better, x), self.x)
         self.value, self.fooled = (reading.value.where(better, self.value), reading.fooled.where(better, self.fooled))
         self.margins = reading.margins.where(better[:, None], self.margins)
+
+    def _stop_successes(self, x: Tensor, reading: Reading) -> Tensor:
+        rows = (self.active & reading.complete).nonzero()[:, 0]
+        if len(rows) and self._confirm:
+            rows = rows[self._confirm(rows, x[rows])]
+        if len(rows):
+            # A new tensor, which tells a source that its rows have changed.
+            self.active = self.active.index_fill(0, rows, False)
+            self.finished = not self.active.any()
+        return rows
 
 
 def climb(
@@ -49,7 +63,7 @@ def climb(
         reading = source.read(x, record.active if record else None)
         if record:
             record.see(x, reading)
-            if not record.active.any():
+            if record.finished:
                 return record.x
         x = region.project(rule.step(number, x, reading))
     if record is None:

@@ -1,11 +1,14 @@
 """One module as an attacker sees it: logits and input gradients, by the fastest route that is faithful."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from advms.attacks import fastpath
+from advms.attacks.batches import Batches, Piece
 from advms.attacks.logits import LogitReader, exact_reader
 from advms.attacks.losses import Loss, aim_between, margin
 from advms.models.compact import widened
@@ -13,6 +16,7 @@ from advms.region import TINY
 
 _USUAL_SPREAD = 3.0
 _LARGEST_USUAL_SPREAD = 10.0
+_FEWEST_QUERIES_TO_SPEED_UP = 128
 
 
 class Member:
@@ -28,7 +32,7 @@ class Member:
     def __init__(self, module: nn.Module, probe: Tensor) -> None:
         self._probe = probe
         self.exact, logits, self._seen = exact_reader(module, probe)
-        self.classes = logits.shape[1]
+        self.classes, self._batches = logits.shape[1], Batches(self._seen, probe)
         self.may_be_probability = not logits[:, 0].any() and bool(logits.min() >= 0 and logits.max() <= 1)
         # Two fixed classes: the runner-up itself can change with rounding, and its gradient with it.
         first, second = logits.topk(2).indices.T
@@ -40,7 +44,7 @@ class Member:
         self._differentiable, self.draws = True, 1
         self.masked = self._find_gradients()
         self.search = self.exact
-        self.gradients = self.queries = 0
+        self.gradients = self.queries = self._compared = 0
 
     @property
     def has_gradients(self) -> bool:
@@ -54,39 +58,45 @@ class Member:
     def speed_up(self, precision: str) -> None:
         """Search on the fastest copy that gives the same answers on the probe, if there is one."""
         fastpath.keep_freed_memory()
-        self.search = plain = replace(self.exact, module=widened(self.exact.module))
-        for form in fastpath.candidates(plain, self._seen, self._probe.device, precision):
-            try:
-                reader = fastpath.converted(plain, form, self._probe)
-                if fastpath.agrees(self._probe_with(reader), self._expected):
-                    self.search = reader
-                    return
-            except Exception:  # The model may refuse a copy, a dtype or a layout in any way it likes.
-                continue
+        self.search = self._fastest(precision)
 
     @torch.no_grad()
     def served_logits(self, x: Tensor) -> Tensor:
         """Logits from the module itself, at its own precision."""
         self.queries += len(x)
-        return torch.cat([self.exact(rows) for rows in x.split(self._batch_rows(self.exact, len(x)))])
+        return torch.cat(self._in_batches(self.exact, self.exact, x))
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         """Logits for comparing points. Rounding would hide small gains, so they keep the module's precision."""
         self.queries += len(x) * self.draws
+        self._compared += len(x)
         reader = self.search if self.search.dtype == self.exact.dtype else self.exact
-        return torch.cat([self._mean(reader, rows) for rows in x.split(self._batch_rows(reader, len(x)))])
+        if reader is self.exact and reader.dtype == torch.float32 and self._compared > _FEWEST_QUERIES_TO_SPEED_UP:
+            reader = self._unrounded
+        return torch.cat(self._in_batches(reader, partial(self._mean, reader), x))
 
     def gradient(self, x: Tensor, loss: Loss, aim: Tensor) -> tuple[Tensor, Tensor]:
         """Logits for searching, and the gradient of each row's loss."""
         self.gradients += len(x) * self.draws
-        size = self._batch_rows(self.search, len(x))
-        pieces = [
-            self._differentiate(self.search, rows, loss, aims)
-            for rows, aims in zip(x.split(size), aim.split(size), strict=True)
-        ]
+        pieces = self._in_batches(self.search, partial(self._differentiate, self.search, loss), x, aim)
         logits, gradients = zip(*pieces, strict=True)
         return pieces[0] if len(pieces) == 1 else (torch.cat(logits), torch.cat(gradients))
+
+    @cached_property
+    def _unrounded(self) -> LogitReader:
+        return self._fastest("float32")
+
+    def _fastest(self, precision: str) -> LogitReader:
+        plain = replace(self.exact, module=widened(self.exact.module))
+        for form in fastpath.candidates(plain, self._seen, self._probe.device, precision):
+            try:
+                reader = fastpath.converted(plain, form, self._probe, self._seen)
+                if fastpath.agrees(self._probe_with(reader), self._expected):
+                    return reader
+            except Exception:  # The model may refuse a copy, a dtype or a layout in any way it likes.
+                continue
+        return plain
 
     def _find_gradients(self) -> bool:
         try:
@@ -103,9 +113,10 @@ class Member:
         return masked
 
     def _probe_with(self, reader: LogitReader) -> tuple[Tensor, Tensor]:
-        return self._differentiate(reader, self._probe, margin, self._probe_aim)
+        logits, gradient = self._differentiate(reader, margin, self._probe, self._probe_aim)
+        return logits / self._gain, gradient
 
-    def _differentiate(self, reader: LogitReader, x: Tensor, loss: Loss, aim: Tensor) -> tuple[Tensor, Tensor]:
+    def _differentiate(self, reader: LogitReader, loss: Loss, x: Tensor, aim: Tensor) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_(self._differentiable)
         with torch.set_grad_enabled(self._differentiable):
             logits = self._mean(reader, x)
@@ -119,9 +130,5 @@ class Member:
         logits = reader(x) if self.draws == 1 else torch.stack([reader(x) for _ in range(self.draws)]).mean(0)
         return logits if self._gain == 1 else logits * self._gain
 
-    def _batch_rows(self, reader: LogitReader, rows: int) -> int:
-        """Equal pieces, so that no call is spent on a few rows left over."""
-        # Nothing can be seen inside a scripted module, so a usual width stands in.
-        widest = self._seen.widest or 32 * self._probe[0].numel()
-        best = fastpath.batch_rows(widest * self.draws, reader.dtype, self._probe.device)
-        return max(1, -(-rows // max(1, round(rows / best))))
+    def _in_batches(self, reader: LogitReader, work: Callable[..., Piece], *columns: Tensor) -> list[Piece]:
+        return self._batches.run(work, reader.dtype.itemsize * self.draws, *columns)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advms.attacks.courtesy import evaluating, plain_torch
 from advms.attacks.fastpath import PRECISIONS
 from advms.attacks.member import Member
 from advms.columns import TableSchema
@@ -19,10 +20,12 @@ from advms.errors import AdvmsError, require_choice, require_count
 from advms.inputs import checked_inputs, checked_labels
 from advms.pool import Pool, common_classes, members_and_probs
 from advms.region import Region
-from advms.seeds import derive_seed, generator_for, private_global_generator
+from advms.seeds import derive_seed, generator_for
 from advms.threat import Threat
 
 _PROBE_ROWS = 8
+# A small job gets a smaller probe, which would otherwise cost more than the job.
+_GRADIENTS_PER_PROBE_ROW = 16
 # Below this many gradients, making and checking a fast copy costs more than it saves.
 _FEWEST_GRADIENTS_TO_SPEED_UP = 64
 _BFLOAT16_ROUNDING = 2**-9
@@ -82,7 +85,7 @@ def borrow(
         expected = model.info.input_shape if isinstance(model, Pool) else None
         if expected and x.shape[1:] != expected:
             raise AdvmsError(f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}.")
-        probe = probe_points(x.float(), threat, target)
+        probe = probe_points(x, threat, target, min(_PROBE_ROWS, max(2, len(x) * steps // _GRADIENTS_PER_PROBE_ROW)))
         members = [Member(_placed(module, target), probe) for module in modules]
         panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target), table=threat.table)
         labels = checked_labels(y, len(x), common_classes(member.classes for member in members)).clone()
@@ -111,45 +114,10 @@ def require_threat(threat: object) -> None:
         raise AdvmsError(f"threat must be a Threat, as in advms.Threat(eps=0.3), not {threat!r}.")
 
 
-def probe_points(x: Tensor, threat: Threat, device: torch.device) -> Tensor:
+def probe_points(x: Tensor, threat: Threat, device: torch.device, rows: int = _PROBE_ROWS) -> Tensor:
     """A few points like those that an attack visits. Flat backgrounds would tie in max-pooling."""
-    centres = x[:: -(-len(x) // _PROBE_ROWS)].to(device, memory_format=torch.contiguous_format, copy=True)
+    centres = x[:: -(-len(x) // rows)].to(device, memory_format=torch.contiguous_format, copy=True)
     return Region.around(centres, threat).sample(generator_for("probe"))
-
-
-@contextmanager
-def plain_torch(seed: int, device: torch.device) -> Iterator[None]:
-    """Undo the caller's no_grad, inference_mode and autocast, and shield the global generator."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        private_global_generator(seed, device),
-    ):
-        yield
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, with every flag and buffer put back afterwards."""
-    flags = [(part, part.training) for part in model.modules()]
-    buffers = [
-        (part, name, buffer, buffer.clone())
-        for part in model.modules()
-        for name, buffer in part.named_buffers(recurse=False)
-        if not buffer.is_inference()
-    ]
-    try:
-        model.eval()
-        yield
-    finally:
-        for part, flag in flags:
-            part.training = flag
-        for part, name, buffer, values in buffers:
-            # Through .data, which leaves a graph that the caller has built on this buffer valid.
-            if not torch.equal(buffer, values):
-                buffer.data.copy_(values)
-            setattr(part, name, buffer)
 
 
 def _placed(module: nn.Module, device: torch.device) -> nn.Module:

@@ -53,6 +53,11 @@ class Attack:
         if self.rule not in ("fixed", "annealed") and self.knowledge in ("draw", "eot"):
             raise AdvmsError(f"{self.name} compares points exactly, so its knowledge must be exact or member.")
 
+    @property
+    def gradients(self) -> int:
+        """Roughly how many each row takes from a member."""
+        return 0 if self.rule == "square" else self.steps * self.restarts
+
     def step_length(self, eps: float, norm: str) -> float:
         if self.step_size is not None:
             return float(self.step_size)

@@ -56,7 +56,7 @@ def attack(
     """
     plan = resolve_attack(attack, options, targeted or targets is not None)
     seed = secrets.randbits(48) if seed is None else seed
-    lent = borrow(model, x, y, threat, steps=plan.steps, seed=seed, device=device, precision=precision)
+    lent = borrow(model, x, y, threat, steps=plan.gradients, seed=seed, device=device, precision=precision)
     with lent as (panel, inputs, labels):
         aims = choose_targets(labels, panel.classes, targeted, targets, seed)
         found = torch.empty_like(inputs)
@@ -86,9 +86,20 @@ def run_attack(
     known = Source(panel, loss_named(plan.loss, targets is not None), goal, _known_weights(plan, panel, len(labels)))
     if region.threat.eps == 0:
         return region.centre
+    if plan.rule not in ("auto", "square"):
+        return _restart(plan, known, region, labels, generator)
+    # These searches end at their first success, and an input that is already answered wrongly is one.
+    rows = (~known.read(region.centre, gradient=False).complete).nonzero()[:, 0]
+    if not len(rows):
+        return region.centre
+    return region.centre.index_copy(0, rows, _restart(plan, known.of_rows(rows), region[rows], labels[rows], generator))
+
+
+def _restart(plan: Attack, known: Source, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:
     source = known
     if plan.knowledge in ("draw", "eot"):
-        source = DrawingSource(panel, known.loss, goal, plan.draws if plan.knowledge == "eot" else 1, generator)
+        draws = plan.draws if plan.knowledge == "eot" else 1
+        source = DrawingSource(known.panel, known.loss, known.goal, draws, generator)
     if plan.restarts == 1:
         return region.snap(_search(plan, source, region, labels, generator))
     worst = Record(region.centre)

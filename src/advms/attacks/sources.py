@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from advms.attacks.losses import Loss, margin
 from advms.attacks.panel import Panel
+from advms.devices import sent
 from advms.region import per_row
-
-Rows = Tensor | slice
 
 
 @dataclass
@@ -41,6 +42,16 @@ class Reading:
         return ((self.margins > 0) | (self.weights == 0)).all(1)
 
 
+class _Share(NamedTuple):
+    """One member's rows, and what belongs to them."""
+
+    member: int
+    rows: Tensor | slice
+    weight: Tensor
+    goal: Tensor
+    steer: Tensor
+
+
 class Source:
     """The weighted mean of the members' losses. A member runs only on rows where it has weight.
 
@@ -53,15 +64,16 @@ class Source:
     def __init__(self, panel: Panel, loss: Loss, goal: Tensor, weights: Tensor, steer: Tensor | None = None) -> None:
         self.panel, self.loss, self.goal, self.weights = panel, loss, goal, weights
         self.steer = goal[:, None].expand(-1, weights.shape[1], -1, -1) if steer is None else steer
-        self._dense = bool(weights.all())
+        self._counted = (weights > 0).cpu().numpy()
+        self._shares: list[_Share] | None = None
+        self._shared_for: Tensor | None = None
 
     def read(self, x: Tensor, active: Tensor | None = None, gradient: bool = True) -> Reading:
         reading = self._blank(x)
-        for number, rows, losses, gradients in self._poll(x, active, gradient, reading.margins):
-            weight = self.weights[rows, number]
-            reading.value[rows] += weight * losses
+        for share, losses, gradients in self._poll(x, active, gradient, reading.margins):
+            reading.value[share.rows] += share.weight * losses
             if gradients is not None:
-                reading.gradient[rows] += gradients.mul_(per_row(weight, x))
+                reading.gradient[share.rows] += gradients.mul_(per_row(share.weight, x))
         return reading
 
     def of_rows(self, rows: Tensor) -> "Source":
@@ -73,22 +85,24 @@ class Source:
 
     def _poll(
         self, x: Tensor, active: Tensor | None, gradient: bool, margins: Tensor
-    ) -> Iterator[tuple[int, Rows, Tensor, Tensor | None]]:
+    ) -> Iterator[tuple[_Share, Tensor, Tensor | None]]:
         """Run each member on its rows, fill in `margins`, and yield its losses and their gradients."""
         self.panel.tick()
-        for number, member in enumerate(self.panel.members):
-            rows: Rows = slice(None)
-            if active is not None or not self._dense:
-                wanted = self.weights[:, number] > 0
-                rows = (wanted if active is None else wanted & active).nonzero()[:, 0]
-                if not len(rows):
-                    continue
-            steer = self.steer[rows, number]
-            logits, gradients = (
-                member.gradient(x[rows], self.loss, steer) if gradient else (member.logits(x[rows]), None)
-            )
-            margins[rows, number] = margin(logits, self.goal[rows])
-            yield number, rows, self.loss(logits, steer), gradients
+        if self._shares is None or active is not self._shared_for:
+            self._shares, self._shared_for = list(self._share_out(active)), active
+        for share in self._shares:
+            member, own = self.panel.members[share.member], x[share.rows]
+            logits, gradients = member.gradient(own, self.loss, share.steer) if gradient else (member.logits(own), None)
+            margins[share.rows, share.member] = margin(logits, share.goal)
+            yield share, self.loss(logits, share.steer), gradients
+
+    def _share_out(self, active: Tensor | None) -> Iterator[_Share]:
+        """The rows are chosen on the host, so that a step need not wait for the device to count them."""
+        wanted = self._counted if active is None else self._counted & active.cpu().numpy()[:, None]
+        for number in np.flatnonzero(wanted.any(0)).tolist():
+            own = np.flatnonzero(wanted[:, number])
+            rows = slice(None) if len(own) == len(wanted) else sent(torch.from_numpy(own), self.weights.device)
+            yield _Share(number, rows, self.weights[rows, number], self.goal[rows], self.steer[rows, number])
 
 
 class DrawingSource(Source):
@@ -101,5 +115,5 @@ class DrawingSource(Source):
     def read(self, x: Tensor, active: Tensor | None = None, gradient: bool = True) -> Reading:
         drawn = torch.multinomial(self._odds, self._draws, replacement=True, generator=self._generator)
         counts = torch.zeros_like(self._odds).scatter_add_(1, drawn, torch.ones_like(drawn, dtype=torch.float32))
-        self.weights, self._dense = (counts / self._draws).to(x.device), bool(counts.all())
+        self.weights, self._counted, self._shares = sent(counts / self._draws, x.device), counts.numpy() > 0, None
         return super().read(x, active, gradient)

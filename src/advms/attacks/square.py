@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advms.attacks.loop import Record
 from advms.attacks.sources import Source
+from advms.devices import sent
 from advms.region import TINY, Region, per_row, row_norms
 
 _FIRST_SHARE = 0.8
@@ -31,7 +32,7 @@ def square_search(source: Source, region: Region, record: Record, queries: int, 
     record.x = _valid(region, record.x)
     record.see(record.x, source.read(record.x, gradient=False))
     for query in range(queries):
-        if not record.active.any():
+        if record.finished:
             break
         share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
         x = _valid(region, region.moved(propose(_as_images(region.offset(record.x)), region, share, generator)))
@@ -75,7 +76,7 @@ def _window(images: Tensor, share: float, generator: torch.Generator) -> tuple[T
         waves.append(torch.sin(math.pi * phase * torch.randint(1, 3, (rows, 1), generator=generator)))
     window = inside[0][:, None, :, None] & inside[1][:, None, None, :]
     pattern = waves[0][:, None, :, None] * waves[1][:, None, None, :] * window
-    return window.to(images.device), pattern.to(images.device)
+    return sent(window, images.device), sent(pattern, images.device)
 
 
 def _has_room(region: Region, fill: Tensor) -> Tensor:
@@ -87,7 +88,7 @@ def _as_images(x: Tensor) -> Tensor:
 
 
 def _signs(shape: tuple[int, ...], generator: torch.Generator, region: Region) -> Tensor:
-    return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(region.centre.device)
+    return sent(torch.randint(2, shape, generator=generator) * 2.0 - 1, region.centre.device)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -19,14 +19,19 @@ from advms.cli import shared
 @shared.bounds_option
 @click.option("--members", default=3, help="How many members the pool has.")
 @shared.model_option(
-    "auto (by the inputs' shape), paper-cnn, mlp, preact-resnet, preact-resnet18, timm:NAME, or "
+    "auto (by the inputs' shape), paper-cnn, quicknet, mlp, preact-resnet, preact-resnet18, timm:NAME, or "
     "package.module:function.",
     "auto",
 )
-@click.option("--epochs", type=int, show_default="about 250,000 rows' worth, 4 to 40", help="Passes over the data.")
-@click.option("--steps", type=int, show_default="5", help="PGD steps per batch.")
+@click.option(
+    "--recipe",
+    show_default="default, or that of the pool in the folder",
+    help="fast, default or strong; or paper, for plain PGD training with Adam.",
+)
+@click.option("--epochs", type=int, show_default="the recipe's", help="Passes over the data.")
+@click.option("--steps", type=int, show_default="the recipe's", help="PGD steps per batch.")
 @click.option("--batch-size", type=int, show_default="64", help="Rows per weight update.")
-@click.option("--learning-rate", type=float, show_default="0.002", help="Adam's peak learning rate.")
+@click.option("--learning-rate", type=float, show_default="0.002", help="The peak learning rate.")
 @click.option("--ramp", type=float, show_default="0.33", help="The share of training over which the radius grows.")
 @click.option("--augment", default="auto", help="auto, none, flip, shift or flip-shift.")
 @click.option("--balance", is_flag=True, help="Draw every class equally often, so that a rare one is not given up.")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from advms.attacks.fastpath import batch_rows
+from advms.attacks.batches import Batches
 from advms.attacks.logits import exact_reader
 from advms.deploy.probe import probe_inputs
 from advms.deploy.runtimes import Rows, choose_runtime, in_onnxruntime, in_torch
@@ -40,8 +40,7 @@ class Engine:
         probe = probe_inputs(info, self.input_shape).to(device)
         readings = [exact_reader(member, probe) for member in members]
         self.classes = common_classes(logits.shape[1] for _, logits, _ in readings)
-        widest = max(probe[0].numel(), *(seen.widest for _, _, seen in readings))
-        self.batch_rows = len(members) * batch_rows(widest, torch.float32, device)
+        self.batch_rows = len(members) * min(Batches(seen, probe).best_rows(4) for _, _, seen in readings)
         self.runtime = choose_runtime(runtime, members, device)
         self.logits = (
             in_onnxruntime(members, probs, info)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from advms.attacks.panel import evaluating
+from advms.attacks.courtesy import evaluating
 from advms.data.images import is_image_shape
 from advms.deploy.access import Access, bind
 from advms.deploy.engine import Engine

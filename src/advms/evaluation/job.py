@@ -57,7 +57,7 @@ class Evaluation:
 
     def _run(self, model: nn.Module, x: Any, y: Any, journal: Journal, earlier: Examples | None) -> Result:
         started, audited = time.perf_counter(), isinstance(self.plan, Effort)
-        steps = self.plan.steps if isinstance(self.plan, Attack) else self.plan.long_steps
+        steps = self.plan.gradients if isinstance(self.plan, Attack) else self.plan.long_steps
         lent = borrow(
             model, x, y, self.threat, steps=steps, seed=self.seed, device=self.device, precision=self.precision
         )

@@ -11,17 +11,19 @@ from advms.errors import AdvmsError, require_choice, require_count
 from advms.models import from_timm, paper, resnet
 from advms.models.mlp import MLP
 from advms.models.named import NamedModel
+from advms.models.quicknet import QuickNet
 
 ModelSpec = str | Callable[[], nn.Module]
 
 BUILT_IN: dict[str, Callable[[tuple[int, ...], int], NamedModel]] = {
     "paper-cnn": paper.PaperCNN,
+    "quicknet": QuickNet,
     "mlp": MLP,
     **{name: partial(resnet.PreActResNet, name) for name in resnet.SIZES},
 }
 DEFAULT_MODEL = "auto"
 
-_NAMED_KINDS = (paper.PaperCNN, MLP, resnet.PreActResNet, from_timm.TimmModel)
+_NAMED_KINDS = (paper.PaperCNN, QuickNet, MLP, resnet.PreActResNet, from_timm.TimmModel)
 # Past this, nearly all of paper-cnn's weights are in its first dense layer.
 _LARGEST_PAPER_SIDE = 48
 
@@ -32,8 +34,8 @@ def build_model(
     """Make a module, ready to train.
 
     Args:
-        model: "auto", which suits the input shape; "paper-cnn", "mlp", "preact-resnet" or "preact-resnet18";
-            "timm:NAME"; a function that takes no arguments; or "package.module:function".
+        model: "auto", which suits the input shape; "paper-cnn", "quicknet", "mlp", "preact-resnet" or
+            "preact-resnet18"; "timm:NAME"; a function that takes no arguments; or "package.module:function".
         input_shape: The shape of one input, for a model given by name.
         classes: The number of classes, for a model given by name.
         pretrained: Whether a timm model starts from its pretrained weights, which timm downloads once.

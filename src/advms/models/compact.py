@@ -68,6 +68,10 @@ def widened(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_compact_weight(layer: nn.Module, buffer: str) -> bool:
+    return isinstance(layer, _Compact) and layer._is_values(buffer)
+
+
 def compact_kind(module: nn.Module) -> str | None:
     """A key of `COMPACT`, or None for an ordinary module."""
     layer = next((part for part in module.modules() if isinstance(part, _Compact)), None)

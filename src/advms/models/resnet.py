@@ -18,9 +18,7 @@ class PreActResNet(NamedModel):
             raise AdvmsError(f"{name} takes images of shape (channels, height, width), not {input_shape}. Use mlp.")
         super().__init__()
         blocks, filters = SIZES[name]
-        stride = 1
-        while max(input_shape[1:]) > stride * _LARGEST_FIRST_SIDE:
-            stride *= 2
+        stride = first_stride(input_shape)
         self.conv1 = nn.Conv2d(input_shape[0], filters, 2 * stride + 1, stride, padding=stride, bias=False)
         self.layer1 = _stage(filters, filters, blocks)
         self.layer2 = _stage(filters, 2 * filters, blocks)
@@ -33,6 +31,14 @@ class PreActResNet(NamedModel):
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer4(self.layer3(self.layer2(self.layer1(self.conv1(x)))))
         return self.linear(self.bn(x).relu_().mean((2, 3)))
+
+
+def first_stride(input_shape: tuple[int, ...]) -> int:
+    """By how much to shrink a large image, so that the work stays near that for a small one."""
+    stride = 1
+    while max(input_shape[1:]) > stride * _LARGEST_FIRST_SIDE:
+        stride *= 2
+    return stride
 
 
 class _Block(nn.Module):

@@ -50,7 +50,7 @@ def _paper(
         "attack_radii": attack_radii,
         "limit": 2000 if full else 300,
         "clean_limit": 10000,
-        "training": training,
+        "training": {"recipe": "paper", **training},
         "attacks": [*attacks, *(["audit"] if full else audits)],
     }
 

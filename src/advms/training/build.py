@@ -18,6 +18,7 @@ from advms.store.files import digest
 from advms.store.folder import read_member, replace_config, write_member
 from advms.training.checks import Check
 from advms.training.job import Training
+from advms.training.recipe import DEFAULT_RECIPE, recipe_in
 from advms.workers.jobs import Workers
 
 Trained = tuple[nn.Module, dict[str, Any]]
@@ -99,6 +100,11 @@ def complete(builds: Sequence[PoolBuild], workers: Workers, progress: bool | Non
             owners[job].accept(job.number, trained)
 
 
+def recipe_to_continue(folder: Path) -> str:
+    settings = (folder / CONFIG_NAME).exists() and PoolConfig.read(folder).training
+    return recipe_in(settings) if settings else DEFAULT_RECIPE
+
+
 def _adopt(folder: Path, wanted: PoolConfig, overwrite: bool) -> PoolConfig:
     """The folder's config, once it is known to describe this training."""
     if overwrite or not (folder / CONFIG_NAME).exists():
@@ -128,6 +134,7 @@ def _differences(found: PoolConfig, wanted: PoolConfig) -> list[str]:
         {
             "threat": config.threat and replace(config.threat, table=None),
             "table": config.table,
+            "recipe": recipe_in(config.training or {}),
             **(config.training or {}),
         }
         for config in (found, wanted)

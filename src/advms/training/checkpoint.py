@@ -18,7 +18,7 @@ class Checkpoint:
 
     def save(self, path: Path, learner: Learner) -> None:
         groups = {"best": self.best_weights, "weights": learner.module.state_dict()}
-        groups |= {str(number): state for number, state in learner.optimizer.state_dict()["state"].items()}
+        groups |= {str(number): state for number, state in enumerate(learner.optimiser.states)}
         tensors = {f"{group}/{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
         notes = {"checks": [asdict(check) for check in self.checks], "best_epoch": self.best_epoch}
         write_atomically(path, encode_tensors(tensors, notes))
@@ -32,12 +32,7 @@ class Checkpoint:
             groups.setdefault(group, {})[name] = tensor
         best = groups.pop("best")
         learner.module.load_state_dict(groups.pop("weights"))
-        settings = learner.optimizer.param_groups[0]
         for number, state in groups.items():
-            weight = settings["params"][int(number)]
-            # The fused optimiser walks memory in order, so moments must share their weight's layout.
-            learner.optimizer.state[weight] = {
-                name: tensor.to(weight.device) if name == "step" else weight.detach().clone().copy_(tensor)
-                for name, tensor in state.items()
-            }
+            for name, tensor in state.items():
+                learner.optimiser.states[int(number)][name].copy_(tensor)
         return cls([Check(**check) for check in notes["checks"]], notes["best_epoch"], best)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advms.attacks.panel import plain_torch, probe_points
+from advms.attacks.courtesy import plain_torch
+from advms.attacks.panel import probe_points
 from advms.data.augment import augment
 from advms.data.dataset import Data, to_model_space
+from advms.data.disk import Stored
 from advms.errors import AdvmsError
 from advms.models import ModelSpec, build_model
 from advms.progress import Advance
@@ -23,6 +25,7 @@ from advms.training.recipe import Recipe
 
 _MOST_HELD_OUT_ROWS = 500
 _SEEN_ROWS = 100
+_MOST_DEVICE_BYTES = 2**30
 # A weight update costs about as much as this many attack steps.
 _UPDATE_COST = 1.5
 
@@ -56,8 +59,8 @@ class Training:
 
     def learner_for(self, module: nn.Module) -> Learner:
         with plain_torch(0, self.device):
-            probe = probe_points(self._batch(self._rows[0])[0], self.threat, self.device)
-            return Learner(module, probe, len(self.data.class_names), self.precision)
+            probe = probe_points(to_model_space(self.data.train.stored[self._rows[0]]), self.threat, self.device)
+            return Learner(module, probe, len(self.data.class_names), self.precision, self.recipe.uses_muon)
 
     def train_member(self, number: int, path: Path | None, advance: Advance) -> tuple[nn.Module, dict[str, Any]]:
         """The member's best weights and its history. With `path`, work is saved there after each epoch."""
@@ -125,9 +128,14 @@ class Training:
     def _batches(self) -> int:
         return max(1, len(self._rows[1]) // self.recipe.batch_size)
 
+    @cached_property
+    def _inputs(self) -> Stored:
+        """On the device, unless they are on disk or would crowd out the work."""
+        stored = self.data.train.stored
+        return stored.to(self.device) if isinstance(stored, Tensor) and stored.nbytes <= _MOST_DEVICE_BYTES else stored
+
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        split = self.data.train
-        return to_model_space(split.stored[rows].to(self.device)), split.y[rows].to(self.device)
+        return to_model_space(self._inputs[rows].to(self.device)), self.data.train.y[rows].to(self.device)
 
     def _schedule(self, epoch: int) -> list[float]:
         """How far through the training each batch of the epoch lies."""

@@ -1,22 +1,44 @@
-"""Training settings, and the schedules that follow from them."""
+"""Training settings, the named sets of them, and the schedules that follow from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 from advms.attacks.presets import Attack
 from advms.data.augment import AUGMENTATIONS
 from advms.errors import AdvmsError, require_choice, require_count
 
-_IMAGES_PER_RUN = 250_000
 _WARM_UP_SHARE = 0.1
+
+
+class Budget(NamedTuple):
+    """How many rows a recipe shows, within what numbers of epochs, and how many attack steps each row gets."""
+
+    rows: int
+    least_epochs: int
+    most_epochs: int
+    steps: int
+
+    def epochs(self, rows: int) -> int:
+        return min(self.most_epochs, max(self.least_epochs, round(self.rows / rows)))
+
+
+DEFAULT_RECIPE, PAPER_RECIPE = "default", "paper"
+RECIPES = {
+    "fast": Budget(200_000, 2, 20, steps=2),
+    DEFAULT_RECIPE: Budget(600_000, 4, 40, steps=3),
+    "strong": Budget(1_200_000, 8, 80, steps=5),
+    PAPER_RECIPE: Budget(250_000, 4, 40, steps=5),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Everything that decides a member's weights, beside the data, the threat and the model."""
 
+    recipe: str
     epochs: int
-    steps: int = 5
+    steps: int
     batch_size: int = 64
     learning_rate: float = 2e-3
     ramp: float = 1 / 3
@@ -34,6 +56,14 @@ class Recipe:
         if not 0 <= self.ramp <= 1:
             raise AdvmsError(f"ramp is a share of the training, from 0 to 1, not {self.ramp!r}.")
 
+    @property
+    def uses_muon(self) -> bool:
+        return self.recipe != PAPER_RECIPE
+
+    def stored(self) -> dict[str, Any]:
+        """A pool that names no recipe has the paper's."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("recipe", PAPER_RECIPE)}
+
     def radius_share(self, done: float) -> float:
         """The radius grows from zero, because a full attack on an untrained network can collapse it."""
         return min(1, done / self.ramp) if self.ramp else 1
@@ -46,5 +76,6 @@ class Recipe:
         return self.learning_rate * min(done / _WARM_UP_SHARE, 1, 2 * (1 - done))
 
 
-def default_epochs(rows: int) -> int:
-    return min(40, max(4, round(_IMAGES_PER_RUN / rows)))
+def recipe_in(settings: dict[str, Any]) -> str:
+    """The recipe's name, from a pool's training settings."""
+    return str(settings.get("recipe", PAPER_RECIPE))

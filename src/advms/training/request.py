@@ -1,15 +1,16 @@
 """Checking a request to train, before any long work."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from advms.attacks.courtesy import plain_torch
 from advms.attacks.fastpath import PRECISIONS
 from advms.attacks.logits import exact_reader
-from advms.attacks.panel import plain_torch, require_threat
+from advms.attacks.panel import require_threat
 from advms.columns.origins import joined
 from advms.data.augment import choose_augmentation
 from advms.data.dataset import Data, to_model_space
@@ -22,7 +23,7 @@ from advms.store.config import PoolConfig
 from advms.store.files import digest
 from advms.threat import Threat
 from advms.training.job import Training
-from advms.training.recipe import Recipe, default_epochs
+from advms.training.recipe import DEFAULT_RECIPE, RECIPES, Recipe
 
 _RESPONSE_ROWS = 8
 
@@ -33,17 +34,22 @@ def checked_training(
     model: ModelSpec,
     device: torch.device,
     precision: str,
+    *,
+    recipe: str = DEFAULT_RECIPE,
     epochs: int | None = None,
+    steps: int | None = None,
     augment: str = "auto",
-    **recipe: Any,
+    **settings: Any,
 ) -> Training:
-    """`recipe` holds any other fields of a `Recipe`."""
+    """`settings` holds any other fields of a `Recipe`."""
     require_threat(threat)
     require_choice("precision", precision, PRECISIONS)
+    require_choice("recipe", recipe, RECIPES)
     data = training_data(data)
     threat = replace(threat, table=joined([data.table, threat.table]))
     _check_data(data, threat)
-    epochs = default_epochs(len(data.train)) if epochs is None else epochs
+    epochs = RECIPES[recipe].epochs(len(data.train)) if epochs is None else epochs
+    steps = RECIPES[recipe].steps if steps is None else steps
     require_count("epochs", epochs)
     if augment == "auto":
         augment = choose_augmentation(data.train.stored, data.train.y, epochs)
@@ -51,7 +57,8 @@ def checked_training(
         raise AdvmsError(f"The augmentation {augment!r} needs images of shape (N, C, H, W).")
     # Jobs travel to workers with their data, and never read test rows.
     data = Data(data.train, None, data.class_names, holdout=data.holdout)
-    return Training(data, threat, model, Recipe(epochs=epochs, augment=augment, **recipe), device, precision)
+    chosen = Recipe(recipe=recipe, epochs=epochs, steps=steps, augment=augment, **settings)
+    return Training(data, threat, model, chosen, device, precision)
 
 
 def wanted_config(training: Training, members: int) -> PoolConfig:
@@ -90,7 +97,7 @@ def _settings(training: Training) -> dict[str, Any]:
     if not training.learner_for(module).has_gradients and training.threat.eps:
         raise AdvmsError("The model gives no gradient for its input, so it cannot be trained against PGD.")
     data = training.data
-    settings = {**asdict(training.recipe), "model": _model_name(training, module), "data": data.train.digest()}
+    settings = {**training.recipe.stored(), "model": _model_name(training, module), "data": data.train.digest()}
     if data.holdout:
         settings["holdout"] = data.holdout
     return json.loads(json.dumps(settings, default=lambda number: number.item()))

@@ -1,6 +1,7 @@
 """The public way to train a pool."""
 
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -12,8 +13,8 @@ from advms.pool import Pool
 from advms.store.files import PathLike
 from advms.store.folder import locked
 from advms.threat import Threat
-from advms.training.build import PoolBuild, complete
-from advms.training.recipe import Recipe
+from advms.training.build import PoolBuild, complete, recipe_to_continue
+from advms.training.recipe import DEFAULT_RECIPE, Recipe
 from advms.training.request import checked_training, wanted_config
 from advms.workers.choose import choose_devices, open_workers
 
@@ -24,8 +25,9 @@ def train(
     members: int = 3,
     *,
     model: ModelSpec = DEFAULT_MODEL,
+    recipe: str | None = None,
     epochs: int | None = None,
-    steps: int = Recipe.steps,
+    steps: int | None = None,
     batch_size: int = Recipe.batch_size,
     learning_rate: float = Recipe.learning_rate,
     ramp: float = Recipe.ramp,
@@ -46,10 +48,12 @@ def train(
         threat: What to train against. A radius of 0 gives ordinary training. A table's column rules apply.
         members: How many members. The first members of a larger pool are the same.
         model: A built-in name, a function that returns a fresh module, or "package.module:function".
-        epochs: Passes over the data. The default shows about 250,000 rows, in 4 to 40 epochs.
-        steps: PGD steps per batch, once the radius is at its full size.
+        recipe: "fast", "default" or "strong", or "paper" for plain PGD training with Adam. Left out, it is
+            "default", or that of the pool that `out` already holds.
+        epochs: Passes over the data, in place of the recipe's.
+        steps: PGD steps per batch once the radius is at its full size, in place of the recipe's.
         batch_size: Rows per weight update.
-        learning_rate: Adam's peak learning rate.
+        learning_rate: The peak learning rate.
         ramp: The share of the training over which the radius grows from zero.
         augment: "auto", "none", "flip", "shift" or "flip-shift".
         balance: Draw every class equally often, so that a rare one is not given up.
@@ -63,9 +67,11 @@ def train(
         precision: Of the gradients: "auto", "float32" or "bfloat16".
         progress: Show a progress bar. The default shows it on a terminal.
     """
-    recipe = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate, "ramp": ramp, "seed": seed}
-    recipe["balance"] = bool(balance)
-    training = checked_training(data, threat, model, choose_devices(device)[0], precision, epochs, augment, **recipe)
+    if recipe is None:
+        recipe = DEFAULT_RECIPE if out is None or overwrite else recipe_to_continue(Path(out).expanduser())
+    settings: dict[str, Any] = {"recipe": recipe, "epochs": epochs, "steps": steps, "batch_size": batch_size}
+    settings |= {"learning_rate": learning_rate, "ramp": ramp, "augment": augment, "balance": bool(balance)}
+    training = checked_training(data, threat, model, choose_devices(device)[0], precision, seed=seed, **settings)
     wanted = wanted_config(training, members)
     with nullcontext() if out is None else locked(out) as folder:
         folder = folder and folder.resolve()
