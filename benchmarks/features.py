@@ -1,6 +1,10 @@
 """For survey.py: each feature's work for one case, beside the same work in a peer."""
 
+import http.client
+import json
 import os
+import queue
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +15,7 @@ import safetensors.torch
 import torch
 import torchattacks
 from common import OneDrawPerBatch
+from export import run_pool, session_for
 from torch import nn
 from torch.nn import functional
 
@@ -118,13 +123,46 @@ def import_(case):
     return {"advms": partial(advms.import_pool, case.files, case.model, out=case.folder, overwrite=True)}
 
 
+def exported(case):
+    """It is kept beside the members, since exporting takes far longer than running the file."""
+    return case.files[0].with_name(f"pool-{len(case.members)}.onnx")
+
+
+def onnx(case):
+    if not exported(case).exists():
+        advms.export_onnx(case.pool, exported(case))
+    return {"advms": partial(run_pool, session_for(exported(case)), case.x.numpy())}
+
+
+def serve(case):
+    """One request with a binary tensor, to a server that is a thread of this process."""
+    urls = queue.SimpleQueue()
+    threading.Thread(target=partial(advms.serve, case.pool, port=0, on_ready=urls.put), daemon=True).start()
+    connection, content = http.client.HTTPConnection(urls.get().removeprefix("http://")), case.x.numpy().tobytes()
+    tensor = {
+        "name": "input",
+        "shape": case.x.shape,
+        "datatype": "FP32",
+        "parameters": {"binary_data_size": len(content)},
+    }
+    head = json.dumps({"inputs": [tensor]}).encode()
+
+    def ask():
+        connection.request(
+            "POST", "/v2/models/advms/infer", head + content, {"Inference-Header-Content-Length": len(head)}
+        )
+        return json.load(connection.getresponse())["outputs"]
+
+    return {"advms": ask}
+
+
 def export(case):
     def plain():
         batch = ({0: torch.export.Dim.DYNAMIC},)
         for member in case.members:
             torch.onnx.export(member, (case.x[:3],), case.folder / "member.onnx", dynamic_shapes=batch, verbose=False)
 
-    ours = {"advms": partial(advms.export_onnx, case.pool, case.folder / "pool.onnx", overwrite=True)}
+    ours = {"advms": partial(advms.export_onnx, case.pool, exported(case), overwrite=True)}
     return ours | ({"torch.onnx.export": plain} if len(case.members) == 1 else {})
 
 
@@ -165,4 +203,6 @@ FEATURES = {
     "load": at_the_usual_size(load),
     "import": at_the_usual_size(import_),
     "export": at_the_usual_size(export),
+    "onnx": onnx,
+    "serve": serve,
 }

@@ -121,7 +121,15 @@ def training(members, data, threat, runs):
         trainer.fit(x.numpy(), y.numpy())
 
     # The held-out rows are attacked and not learnt from, and the time includes that and all set-up.
-    options = {"model": fresh, "epochs": 1, "steps": STEPS, "ramp": 0, "device": "cpu", "progress": False}
+    options = {
+        "model": fresh,
+        "recipe": "paper",
+        "epochs": 1,
+        "steps": STEPS,
+        "ramp": 0,
+        "device": "cpu",
+        "progress": False,
+    }
     contenders = {"advms": partial(advms.train, advms.Data(rows), threat, 1, **options)}
     for name, peer in (("torchattacks loop", plain_loop), ("ART", art)):
         size = best_size(partial(peer, x=rows.x[:256], y=rows.y[:256], steps=2))
@@ -148,10 +156,12 @@ if __name__ == "__main__":
     parser.add_argument("pool")
     parser.add_argument("data")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--eps", help="if the pool records no radius")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     loaded, dataset = advms.load_pool(arguments.pool), advms.load_data(arguments.data)
+    threat = advms.Threat(arguments.eps) if arguments.eps else loaded.info.threat
     print(machine())
     for part in arguments.only:
-        parts[part]([ordinary(member) for member in loaded.members], dataset, loaded.info.threat, arguments.runs)
+        parts[part]([ordinary(member) for member in loaded.members], dataset, threat, arguments.runs)

@@ -2,8 +2,9 @@
 
     python benchmarks/survey.py DATA WORK [--models resnet] [--features pgd audit] [--device cuda]
 
-DATA holds 32-pixel colour images. WORK keeps briefly trained pools of 20 between runs. Each cell runs in a fresh
-process. A cell shows seconds, the growth of peak memory, and how many times as fast as its peer advms is.
+DATA holds images, which become 32-pixel colour ones. WORK keeps briefly trained pools of 20 between runs.
+Each cell runs in a fresh process, and shows seconds, the growth of peak memory, and how many times as fast as its peer
+advms is.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import models
 import torch
 from common import alternate, machine, timed
 from features import FEATURES, THREAT, Case
+from torch.nn import functional
 
 import advms
 
@@ -33,12 +35,13 @@ def prepare(source, work, name):
     if (work / name / "rows.pt").exists():
         return
     rows = advms.load_data(source).train.first(2 * TRAINING_ROWS)
-    x, y = rows.x, rows.y
+    x, y = functional.interpolate(rows.x, 32).expand(-1, 3, -1, -1), rows.y
+    half = len(x) // 2
     if name == "hundred_classes":
         y = 10 * y + x.mean((1, 2, 3)).argsort().argsort() * 10 // len(x)
     options = {"model": getattr(models, name), "epochs": 1, "steps": 1, "out": work / name}
-    advms.train((x[TRAINING_ROWS:], y[TRAINING_ROWS:]), advms.Threat("2/255"), 20, **options)
-    torch.save((x[:TRAINING_ROWS].clone(), y[:TRAINING_ROWS].clone()), work / name / "rows.pt")
+    advms.train((x[half:], y[half:]), advms.Threat("2/255"), 20, **options)
+    torch.save((x[:half].contiguous().clone(), y[:half].clone()), work / name / "rows.pt")
 
 
 def peak_megabytes(device):

@@ -29,3 +29,13 @@ def test_a_study_of_format_1_can_be_planned(tmp_path):
     assert (plan.chosen.members, plan.chosen.training_radius) == (1, 0.05)
     assert plan.chosen.robust_accuracy == pytest.approx(0.975)
     assert len(advms.load_pool(tmp_path, model=two_classes).members) == 1
+
+
+def test_a_study_of_format_2_gives_its_compact_pool(tmp_path):
+    plan = advms.plan(STORED / "study-2", out=tmp_path)
+    assert (plan.chosen.weights, plan.chosen.robust_accuracy) == ("int8", pytest.approx(0.95))
+    pool = advms.load_pool(tmp_path, model=two_classes)
+    assert pool.info.training["recipe"] == "fast"
+    for member in pool.members:
+        assert member.weight_values.dtype == torch.int8
+        assert member(pool.info.table.encode(ROWS)).argmax(1).tolist() == [1, 0]

@@ -1,6 +1,7 @@
 """The whole job on the embedded sample, in about a minute and with no network."""
 
-from advms.data.loading import SAMPLE, load_data
+from advms.data.finding import SAMPLE
+from advms.data.loading import load_data
 from advms.devices import Device
 from advms.evaluation.result import Result
 from advms.evaluation.run import paper_attacks, robustness_curve

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -130,6 +130,10 @@ class Pool(nn.Module):
 def with_batch_axis(output: Any, rows: int) -> Any:
     """A model that ends in `.squeeze()` drops the batch axis when it is given one row."""
     return output[None] if rows == 1 and isinstance(output, Tensor) and output.shape[:1] != (1,) else output
+
+
+def class_name(names: Sequence[str] | None, label: int) -> str:
+    return names[label] if names and label < len(names) else str(label)
 
 
 def memory_bytes(module: nn.Module) -> int:

@@ -18,7 +18,7 @@ from advms.data.files import input_files, read_inputs
 from advms.devices import device_of
 from advms.errors import AdvmsError
 from advms.inputs import checked_inputs
-from advms.pool import Pool, PoolInfo
+from advms.pool import Pool, PoolInfo, class_name
 from advms.store.files import PathLike
 from advms.threat import Threat
 
@@ -54,7 +54,7 @@ def predict(pool: Pool, files: PathLike | Iterable[PathLike], *, decimal: str | 
                 labels = _classify(pool, torch.cat([x for _, x in batch]), readers)
                 places = ((file, row) for file, x in batch for row in range(len(x)))
                 predictions += [
-                    Prediction(*place, label, class_name(pool.info, label))
+                    Prediction(*place, label, class_name(pool.info.class_names, label))
                     for place, label in zip(places, labels, strict=True)
                 ]
     return predictions
@@ -64,11 +64,6 @@ def checked_for_pool(values: Any, info: PoolInfo) -> Tensor:
     """Inputs inside the pool's bounds or, for a table, encoded rows that keep to its stated rules."""
     bounds = info.threat.bounds if info.threat and not info.table else None
     return checked_inputs(values, Threat(0, bounds=bounds, table=info.table))
-
-
-def class_name(info: PoolInfo, label: int) -> str:
-    names = info.class_names or ()
-    return names[label] if label < len(names) else str(label)
 
 
 def _classify(pool: Pool, x: Tensor, readers: dict[int, tuple[LogitReader, Batches]]) -> list[int]:

@@ -94,6 +94,10 @@ PRESETS = {
 }
 
 
+# The AdvMS paper's six, each as a preset and a kind of knowledge. All are targeted.
+PAPER_ATTACKS = [(name, knowledge) for knowledge in ("draw", "eot") for name in ("fgsm", "pgd", "cw-pgd")]
+
+
 def resolve_attack(attack: str | Attack, options: dict[str, Any], targeted: bool) -> Attack:
     """A preset or an `Attack`, with some of its fields replaced."""
     if not isinstance(attack, Attack):

@@ -13,7 +13,7 @@ from advms.cli import shared
 @shared.quiet_option
 def demo(out: Path, device: str, as_json: bool, quiet: bool) -> None:
     """Train and audit a small pool on built-in data, offline."""
-    from advms.data.loading import SAMPLE
+    from advms.data.finding import SAMPLE
     from advms.demonstration import DEMO_IMAGES
     from advms.report.page import REPORT_NAME
 

@@ -52,10 +52,17 @@ GATE_STATUS = 3
 @click.option(
     "--min-robust-accuracy",
     "minimum",
+    show_default="no gate",
     type=float,
     help=f"Exit with status {GATE_STATUS} if robust accuracy is below this share, from 0 to 1.",
 )
-@click.option("--save", type=Path, metavar="DIR", help="Save the result and its examples in this new folder.")
+@click.option(
+    "--save",
+    type=Path,
+    metavar="DIR",
+    show_default="nothing is saved",
+    help="Save the result and its examples in this new folder.",
+)
 @click.option("--png", is_flag=True, help="With --save: search on the 8-bit grid, and save PNG files too.")
 @click.option("--report", type=Path, metavar="FILE", show_default="a file in POOL/reports", help="The HTML report.")
 @click.option("--no-report", is_flag=True, help="Write no HTML report.")

@@ -4,13 +4,12 @@ import click
 
 import advms
 from advms.cli import shared
-from advms.cli.import_ import input_shape_option
 
 
 @click.command()
 @click.argument("pool", type=Path)
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The ONNX file to write.")
-@input_shape_option("the pool's")
+@shared.input_shape_option("the pool's")
 @click.option("--overwrite", is_flag=True, help="Replace the file.")
 @shared.own_model_option
 @shared.json_option

@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -6,32 +5,17 @@ import click
 
 import advms
 from advms.cli import shared
-
-
-class CommaList(click.ParamType):  # type: ignore[type-arg]  # Older releases of click are not generic.
-    name = "a,b,..."
-
-    def __init__(self, kind: type) -> None:
-        self._item = click.types.convert_type(kind)
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
-        return tuple(self._item.convert(part.strip(), param, ctx) for part in value.split(","))
-
-
-def input_shape_option(default: str) -> Callable[[shared.Command], shared.Command]:
-    help = "The shape of one input, with channels first: 3,32,32."
-    return click.option("--input-shape", type=CommaList(int), show_default=default, help=help)
+from advms.cli.shared import CommaList
 
 
 @click.command("import")
 @click.argument("checkpoints", type=Path, nargs=-1, required=True)
 @shared.model_option(
-    "paper-cnn, mlp, preact-resnet, preact-resnet18, timm:NAME or package.module:function. "
+    "paper-cnn, quicknet, mlp, preact-resnet, preact-resnet18, timm:NAME or package.module:function. "
     "Repeat it per checkpoint if they differ.",
-    required=True,
 )
 @click.option("--out", required=True, type=Path, metavar="DIR", help="The folder for the pool.")
-@input_shape_option("read from paper-cnn and mlp weights")
+@shared.input_shape_option("read from paper-cnn and mlp weights")
 @click.option("--class-names", type=CommaList(str), show_default="numbers", help="In the order of the outputs.")
 @click.option(
     "--mean",

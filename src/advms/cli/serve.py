@@ -7,7 +7,6 @@ import click
 
 import advms
 from advms.cli import shared
-from advms.cli.import_ import input_shape_option
 from advms.deploy.limits import ServerLimits
 
 _LIMITS = ServerLimits()
@@ -21,9 +20,14 @@ _LIMITS = ServerLimits()
 @click.option("--runtime", default="auto", help="torch, onnx, or auto: onnx for built-in float32 models on the CPU.")
 @click.option("--allow-anonymous", is_flag=True, help="Listen beyond loopback without a token.")
 @click.option(
-    "--allow-host", "allowed_hosts", metavar="NAME", multiple=True, help="A name that clients without a token may use."
+    "--allow-host",
+    "allowed_hosts",
+    metavar="NAME",
+    multiple=True,
+    show_default="--host and localhost",
+    help="A name that clients without a token may use.",
 )
-@input_shape_option("the pool's")
+@shared.input_shape_option("the pool's")
 @click.option(
     "--bounds",
     type=(float, float),

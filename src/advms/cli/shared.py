@@ -23,21 +23,41 @@ def _find_modules_here(context: click.Context, option: click.Parameter, given: s
     return names or None
 
 
-def model_option(help: str, default: str | None = None, required: bool = False) -> Callable[[Command], Command]:
+def model_option(help: str, default: str | None = None, shown: str | None = None) -> Callable[[Command], Command]:
     defaults = [default] if default else []
-    return click.option(
-        "--model", multiple=True, default=defaults, required=required, callback=_find_modules_here, help=help
-    )
+    options: dict[str, Any] = {"default": defaults, "show_default": shown} if default or shown else {"required": True}
+    return click.option("--model", multiple=True, callback=_find_modules_here, help=help, **options)
+
+
+class CommaList(click.ParamType):  # type: ignore[type-arg]  # Older releases of click are not generic.
+    name = "a,b,..."
+
+    def __init__(self, kind: type) -> None:
+        self._item = click.types.convert_type(kind)
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
+        return tuple(self._item.convert(part.strip(), param, ctx) for part in value.split(","))
+
+
+def input_shape_option(default: str) -> Callable[[Command], Command]:
+    help = "The shape of one input, with channels first: 3,32,32."
+    return click.option("--input-shape", type=CommaList(int), show_default=default, help=help)
 
 
 def worker_options(command: Command) -> Command:
     devices = "auto, cpu, cuda, cuda:N or mps. all, or a list such as cuda:0,cuda:1, runs one worker per device."
-    cluster = click.option("--cluster", metavar="ADDRESS", help="Run on this Ray cluster, whose nodes share --out.")
+    cluster = click.option(
+        "--cluster",
+        metavar="ADDRESS",
+        show_default="this machine",
+        help="Run on this Ray cluster, whose nodes share --out.",
+    )
     return click.option("--device", default="auto", help=devices)(cluster(command))
 
 
 own_model_option = model_option(
-    "package.module:function, if the pool has an architecture of your own. Repeat it per member if they differ."
+    "package.module:function, if the pool has an architecture of your own. Repeat it per member if they differ.",
+    shown="the model that the pool names",
 )
 decimal_option = click.option(
     "--decimal", metavar="MARK", show_default="from the cells", help="A table's decimal mark: . or ,"
@@ -79,10 +99,16 @@ _DATA_OPTIONS = [
         "--column",
         multiple=True,
         metavar="NAME:RULES",
+        show_default="the pool's, or from the cells",
         help="A column's rules, in its own units: fixed, grow, shrink, free, whole, real, categorical, ignore, "
         "min=, max=, radius=. For example bytes:grow,max=1e6. May be repeated.",
     ),
-    click.option("--columns", metavar="FILE", help='A TOML file of rules, with lines such as port = "fixed".'),
+    click.option(
+        "--columns",
+        metavar="FILE",
+        show_default="none",
+        help='A TOML file of rules, with lines such as port = "fixed".',
+    ),
     decimal_option,
     click.option("--own-units", is_flag=True, help="Give the model a table's numbers unscaled."),
 ]

@@ -14,7 +14,7 @@ from advms.cli import shared
 @click.argument("study")
 @click.option("--out", required=True, type=Path, metavar="DIR", help="The folder for the pools and the results.")
 @click.option("--data", show_default="the study's own", help="A data set's name or path.")
-@shared.model_option("A model's name, or package.module:function, in place of the study's own.")
+@shared.model_option("A model's name, or package.module:function.", shown="the study's own")
 @click.option("--budget", default="auto", help="Of the paper's presets: reduced, full, or auto (full with CUDA).")
 @click.option("--dry-run", is_flag=True, help="List the jobs that are left, and estimate their time.")
 @shared.worker_options

@@ -11,9 +11,9 @@ from torch import Tensor
 from advms.columns.rules import listed
 from advms.data.arrays import as_pixels, map_array, npz_array, npz_names, with_flags_kept
 from advms.data.dataset import to_model_space
+from advms.data.finding import TABLE_SUFFIXES
 from advms.data.folders import images_under
 from advms.data.images import decode_image, is_image_shape
-from advms.data.loading import TABLE_SUFFIXES
 from advms.errors import AdvmsError
 from advms.inputs import as_tensor
 from advms.pool import PoolInfo

@@ -32,8 +32,7 @@ class Engine:
     """
 
     def __init__(self, pool: Pool, info: PoolInfo, gives_scores: bool, runtime: str) -> None:
-        if info.input_shape is None:
-            raise AdvmsError("The pool does not record its input shape. Give it, as in --input-shape 3,32,32.")
+        assert info.input_shape
         self.info, self.input_shape, self.gives_scores = info, info.input_shape, gives_scores
         device = device_of(pool) or torch.device("cpu")
         members, probs = members_and_probs(pool)

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 
 from advms.columns import TableSchema
 from advms.deploy.export_member import PlainMember, Traced
-from advms.deploy.probe import probe_inputs
+from advms.deploy.probe import probe_inputs, settled_shape
 from advms.errors import AdvmsError
-from advms.models import checked_shape
 from advms.models.compact import compact_kind
-from advms.pool import Pool, PoolInfo, common_classes, members_and_probs, memory_bytes
+from advms.pool import Pool, PoolInfo, class_name, common_classes, members_and_probs, memory_bytes
 from advms.progress import progress_bar
 from advms.seeds import private_global_generator
 from advms.store.files import PathLike, write_atomically
@@ -81,7 +80,7 @@ def checked_onnx(pool: nn.Module, input_shape: Sequence[int] | None = None, prog
     """What `export_onnx` writes, in memory."""
     modules, probs = members_and_probs(pool)
     info = pool.info if isinstance(pool, Pool) else PoolInfo()
-    shape = _input_shape(info, modules[0], input_shape)
+    shape = settled_shape(info, modules[0], input_shape)
     numbers, edges = _intervals(probs)
     _require_one_file([modules[number] for number in numbers])
     runtime = load_onnxruntime()
@@ -102,16 +101,6 @@ def checked_onnx(pool: nn.Module, input_shape: Sequence[int] | None = None, prog
         content = model.SerializeToString()
         difference = _check(runtime, content, members, edges, probe)
     return Export(content, len(members), shape, classes, difference)
-
-
-def _input_shape(info: PoolInfo, member: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
-    known = info.input_shape or getattr(member, "input_shape", None)
-    if given is None and not known:
-        raise AdvmsError("The pool does not know the shape of its inputs. Give input_shape= or --input-shape.")
-    shape = checked_shape(known or () if given is None else given)
-    if info.input_shape and shape != info.input_shape:
-        raise AdvmsError(f"The pool takes inputs of shape {info.input_shape}, not {shape}.")
-    return shape
 
 
 def _intervals(probs: list[float]) -> tuple[list[int], list[float]]:
@@ -145,9 +134,8 @@ def load_onnxruntime() -> Any:
 
 
 def _metadata(info: PoolInfo, shape: tuple[int, ...], classes: int, probs: list[float]) -> dict[str, str]:
-    names = info.class_names or ()
     facts = {
-        "class_names": [*names, *map(str, range(len(names), classes))],
+        "class_names": [class_name(info.class_names, label) for label in range(classes)],
         "input_shape": shape,
         "preprocessing": _preprocessing(info, shape),
         "probs": probs,

@@ -1,12 +1,27 @@
 """Valid inputs on which to try a pool before it is put to work."""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor, nn
+
+from advms.errors import AdvmsError
+from advms.models import checked_shape
 from advms.pool import PoolInfo
 from advms.seeds import generator_for
 
 _ROWS = 8
+
+
+def settled_shape(info: PoolInfo, member: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
+    """The shape of one input. A given one may fill a gap in what the pool records, but not change it."""
+    recorded = (info.table.width,) if info.table else info.input_shape
+    shape = recorded or getattr(member, "input_shape", None) if given is None else checked_shape(given)
+    if shape is None:
+        raise AdvmsError("The pool does not record its input shape. Give it, as in --input-shape 3,32,32.")
+    if recorded not in (None, shape):
+        raise AdvmsError(f"The pool takes inputs of shape {recorded}, not {shape}.")
+    return shape
 
 
 def probe_inputs(info: PoolInfo, shape: tuple[int, ...]) -> Tensor:

@@ -19,7 +19,7 @@ from advms.deploy.engine import Answers, Engine
 from advms.deploy.exchange import Question, json_response, parse_json
 from advms.deploy.limits import ServerLimits
 from advms.errors import AdvmsError, require_choice
-from advms.prediction import class_name
+from advms.pool import class_name
 from advms.version import __version__
 
 MODEL, MODEL_VERSION, INPUT = "advms", "1", "input"
@@ -67,7 +67,7 @@ def model_metadata(engine: Engine) -> dict[str, Any]:
         "platform": engine.runtime,
         "inputs": [{"name": INPUT, "datatype": "FP32", "shape": [-1, *engine.input_shape]}],
         "outputs": [{"name": n, "datatype": _OUTPUT_DATATYPES[n], "shape": shapes[n]} for n in _offered(engine)],
-        "parameters": {"class_names": [class_name(engine.info, label) for label in range(engine.classes)]},
+        "parameters": {"class_names": [class_name(engine.info.class_names, label) for label in range(engine.classes)]},
     }
 
 

@@ -10,8 +10,8 @@ from advms.data.images import is_image_shape
 from advms.deploy.access import Access, bind
 from advms.deploy.engine import Engine
 from advms.deploy.limits import ServerLimits
+from advms.deploy.probe import settled_shape
 from advms.errors import AdvmsError
-from advms.models import checked_shape
 from advms.pool import Pool, PoolInfo, members_and_probs
 from advms.threat import Threat
 
@@ -57,8 +57,7 @@ def serve(
         raise AdvmsError(f"The server needs {error.name}. Install advms with its serve extra: '.[serve]'.") from error
     pool, limits = pool if isinstance(pool, Pool) else Pool(*members_and_probs(pool)), limits or ServerLimits()
     access = Access.from_environment([host, *([allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts)])
-    shape = input_shape or pool.info.input_shape or getattr(pool.members[0], "input_shape", None)
-    info = _completed(pool.info, shape, bounds)
+    info = _completed(pool.info, settled_shape(pool.info, pool.members[0], input_shape), bounds)
     with bind(host, port, beyond_loopback=allow_anonymous or access.token is not None) as bound, evaluating(pool):
         address, port, *_ = bound.getsockname()
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
@@ -66,19 +65,13 @@ def serve(
         run(app, bound, limits.client_timeout, lambda: on_ready(url))
 
 
-def _completed(info: PoolInfo, shape: Sequence[int] | None, bounds: tuple[float, float] | None) -> PoolInfo:
+def _completed(info: PoolInfo, shape: tuple[int, ...], bounds: tuple[float, float] | None) -> PoolInfo:
     """Fill in what the pool does not record. What it does record was audited, and cannot be changed here."""
-    if info.table:
-        if bounds is not None:
-            raise AdvmsError("A table has no common bounds. Its columns' rules apply.")
-        info = replace(info, input_shape=(info.table.width,))
-    if shape is not None:
-        shape = checked_shape(shape)
-        if info.input_shape not in (None, shape):
-            raise AdvmsError(f"The pool takes inputs of shape {info.input_shape}, not {shape}.")
-        info = replace(info, input_shape=shape)
+    if info.table and bounds is not None:
+        raise AdvmsError("A table has no common bounds. Its columns' rules apply.")
+    info = replace(info, input_shape=shape)
     # An audit assumes these unless it is told otherwise, and they catch pixels that were not divided by 255.
-    if bounds is None and info.threat is None and info.input_shape and is_image_shape(info.input_shape):
+    if bounds is None and info.threat is None and is_image_shape(shape):
         bounds = (0, 1)
     if bounds is not None:
         given = Threat(0, bounds=bounds)

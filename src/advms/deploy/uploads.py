@@ -15,8 +15,7 @@ from advms.deploy.engine import Answers, Engine
 from advms.deploy.exchange import Question, json_response, parse_json
 from advms.deploy.limits import Refusal, ServerLimits
 from advms.errors import AdvmsError
-from advms.pool import PoolInfo
-from advms.prediction import class_name
+from advms.pool import PoolInfo, class_name
 
 
 def read_upload(body: bytes, headers: Mapping[str, str], engine: Engine, limits: ServerLimits) -> Question:
@@ -67,7 +66,7 @@ def _image(body: bytes, shape: tuple[int, ...], limits: ServerLimits) -> Tensor:
 
 
 def _reply(answers: Answers, info: PoolInfo) -> Response:
-    predictions = [{"label": label, "name": class_name(info, label)} for label in answers.labels.tolist()]
+    predictions = [{"label": label, "name": class_name(info.class_names, label)} for label in answers.labels.tolist()]
     if answers.scores is not None:
         for prediction, scores in zip(predictions, answers.scores.tolist(), strict=True):
             prediction["scores"] = scores

@@ -15,6 +15,7 @@ from advms.evaluation.evidence import Evidence
 from advms.evaluation.intervals import Interval, mean_and_interval
 from advms.evaluation.sanity import Tally
 from advms.evaluation.scoring import share_voting
+from advms.pool import class_name
 from advms.threat import Threat
 
 RETRIES = 10
@@ -155,7 +156,7 @@ def figures(
     found["class_accuracy"] = tuple(
         {
             "label": label,
-            "name": class_names[label] if label < len(class_names) else str(label),
+            "name": class_name(class_names, label),
             "inputs": int((labels == label).sum()),
             "clean_accuracy": float(clean[labels == label].mean()),
             "robust_accuracy": float(robust[labels == label].mean()),

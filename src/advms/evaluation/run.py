@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from advms.attacks.panel import with_column_rules
-from advms.attacks.presets import PRESETS, Attack, resolve_attack
+from advms.attacks.presets import PAPER_ATTACKS, PRESETS, Attack, resolve_attack
 from advms.devices import Device
 from advms.errors import AdvmsError, require_choice
 from advms.evaluation.effort import EFFORTS, Effort
@@ -100,12 +100,9 @@ def paper_attacks(
 
     `steps` applies to PGD and CW-PGD. `options` go to `evaluate`.
     """
-    attacks = [PRESETS["fgsm"], *(replace(PRESETS[name], steps=steps) for name in ("pgd", "cw-pgd"))]
-    return [
-        evaluate(model, x, y, threat, attack, knowledge=knowledge, targeted=True, **options)
-        for knowledge in ("draw", "eot")
-        for attack in attacks
-    ]
+    plans = [replace(PRESETS[name], knowledge=knowledge) for name, knowledge in PAPER_ATTACKS]
+    plans = [plan if plan.name == "fgsm" else replace(plan, steps=steps) for plan in plans]
+    return [evaluate(model, x, y, threat, plan, targeted=True, **options) for plan in plans]
 
 
 def resolve_plan(attack: str | Attack, effort: str, options: dict[str, Any], targeted: bool) -> Attack | Effort:

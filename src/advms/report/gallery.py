@@ -11,6 +11,7 @@ from torch.nn import functional
 from advms.data.images import encode_png, is_image_shape
 from advms.evaluation.result import Result
 from advms.evaluation.scoring import share_voting
+from advms.pool import class_name
 
 _MOST_EXAMPLES = 8
 _LONGEST_SIDE = 160
@@ -20,7 +21,7 @@ def gallery(result: Result, x: Tensor, class_names: tuple[str, ...] | None) -> l
     """The first images on which the attack cost the pool accuracy. Other inputs have no gallery."""
     if not is_image_shape(tuple(x.shape[1:])):
         return []
-    evidence, probs, names = result.evidence, torch.tensor(result.probs), dict(enumerate(class_names or ()))
+    evidence, probs = result.evidence, torch.tensor(result.probs)
     before, after = (share_voting(votes, result.labels) @ probs for votes in (evidence.clean_votes, evidence.votes))
     low, high = result.threat.bounds or (float(x.min()), float(x.max()))
 
@@ -28,13 +29,13 @@ def gallery(result: Result, x: Tensor, class_names: tuple[str, ...] | None) -> l
         odds: Counter[int] = Counter()
         for answer, prob in zip(votes[row].mode(-1).values.tolist(), result.probs, strict=True):
             odds[answer] += prob  # type: ignore[assignment]
-        answers = [(names.get(answer, str(answer)), prob) for answer, prob in odds.most_common(3) if prob]
+        answers = [(class_name(class_names, answer), prob) for answer, prob in odds.most_common(3) if prob]
         return {"image": _data_address((images[row] - low) / (high - low)), "answers": answers}
 
     return [
         {
             "row": row,
-            "label": names.get(label := int(result.labels[row]), str(label)),
+            "label": class_name(class_names, int(result.labels[row])),
             "clean": shown(x, evidence.clean_votes, row),
             "adversarial": shown(result.adversarial, evidence.votes, row),
         }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from advms.evaluation.result import RETRIES, Result
 from advms.pool import Pool
-from advms.report.numbers import percent, span
+from advms.report.numbers import counted, percent, span
 from advms.threat import format_radius
 from advms.training.checks import CHECK_ATTACK
 
@@ -17,7 +17,7 @@ def summary(result: Result, *, brief: bool = False) -> str:
     """A result as a table that explains each figure. `brief` leaves out the members and the classes."""
     name = f"Audit ({result.effort} effort)" if result.effort else result.attack
     members = len(result.probs)
-    heading = f"{name}: {members} member{'s' * (members > 1)}, {result.inputs:,} inputs, {result.threat}"
+    heading = f"{name}: {counted(members, 'member')}, {counted(result.inputs, 'input')}, {result.threat}"
     sections = [heading, _figures(result)]
     if not brief:
         sections += [_members(result)] * (members > 1) + [_classes(result)]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from advms.data.loading import SAMPLE
+from advms.attacks.presets import PAPER_ATTACKS
+from advms.data.finding import SAMPLE
 
 BUDGETS = ("reduced", "full")
 
@@ -37,9 +38,7 @@ def _paper(
     """PGD and the audit cover every pool. The rest only compares AdvMS with its two parts."""
     steps, parts = 100 if full else 20, {"training_radii": training_radii[:2], "members": [1, 5]}
     attacks = [
-        _paper_attack(name, knowledge, steps) | ({} if name == "pgd" else parts)
-        for knowledge in ("draw", "eot")
-        for name in ("fgsm", "pgd", "cw-pgd")
+        _paper_attack(name, knowledge, steps) | ({} if name == "pgd" else parts) for name, knowledge in PAPER_ATTACKS
     ]
     audits = [{"name": "audit", "attack_radii": attack_radii[-1:]}, {"name": "audit", **parts}]
     return {

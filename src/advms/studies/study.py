@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 
 from advms.attacks.presets import Attack
 from advms.data.downloads import SOURCES
-from advms.data.loading import SAMPLE
+from advms.data.finding import SAMPLE
 from advms.errors import AdvmsError, require_choice, require_count
 from advms.evaluation.effort import Effort
 from advms.evaluation.run import resolve_plan
