@@ -1,6 +1,6 @@
 import pytest
 import torch
-from parts import Constant, accuracy, distance, linear, linear_problem, linear_robust
+from parts import Constant, Wrapped, accuracy, distance, linear, linear_problem, linear_robust
 from torch.nn import functional
 
 import advms
@@ -116,3 +116,12 @@ def test_bad_options_are_named(options, message):
     (model,), x, y = linear_problem()
     with pytest.raises(AdvmsError, match=message):
         advms.attack(model, x, y, THREATS[0], **options)
+
+
+@pytest.mark.parametrize("name", ["apgd", "square"])
+def test_only_inputs_that_are_wrong_for_certain_are_left_alone(name):
+    (member,), x, y = linear_problem(rows=200)
+    wrong = member(x).argmax(1) != y
+    assert torch.equal((advms.attack(member, x, y, Threat(0.05), name, steps=5) == x).all(1), wrong)
+    noisy = Wrapped(member, after=lambda logits: logits + torch.randn_like(logits))
+    assert not (advms.attack(noisy, x, y, Threat(0.05), name, steps=5) == x).all(1).any()

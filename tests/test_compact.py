@@ -102,3 +102,13 @@ def test_a_sweep_audits_each_kind_and_the_planner_hands_it_over(tmp_path):
     assert advms.evaluate(pool, test.x, test.y, Threat(0.05)).robust_accuracy == pytest.approx(
         plan.chosen.robust_accuracy
     )
+
+
+def test_members_that_are_compact_in_part_load_as_they_were_saved(tmp_path):
+    def make():
+        return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 4), nn.Linear(4, 3))
+
+    (member,), x = advms.compact(make().eval()).members, torch.rand(5, 4)
+    member[2] = nn.Linear(4, 3)
+    advms.save_pool(member, tmp_path)
+    assert torch.equal(advms.load_pool(tmp_path, model=make)(x), member(x))

@@ -47,9 +47,7 @@ def commands(page):
 
 
 def needs_more_than_a_moment(words):
-    return words[0] in ("demo", "serve", "sweep", "export") or bool(
-        re.search("resnet18|cifar|min-accuracy", str(words))
-    )
+    return re.search("^(demo|serve|sweep|export)|resnet18|cifar|min-accuracy", " ".join(words))
 
 
 @pytest.fixture

@@ -161,7 +161,7 @@ def test_mistakes_are_explained_before_any_work(pool, file, tmp_path):
         ((pool, file), {}, "exists"),
         ((pool, tmp_path), {}, "is a folder"),
         ((pool, new), {"input_shape": (3, 32, 32)}, "takes inputs of shape"),
-        ((nn.Linear(4, 2), new), {}, "does not know the shape"),
+        ((nn.Linear(4, 2), new), {}, "does not record its input shape"),
         ((Pool([nn.Linear(4, 2), nn.Linear(4, 3)]), new), {"input_shape": (4,)}, "disagree"),
         ((huge, new), {"input_shape": (2**15,)}, "one ONNX file holds"),
     ]:

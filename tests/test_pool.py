@@ -108,3 +108,14 @@ def test_the_papers_networks_have_their_published_sizes(shape, weights):
     model = advms.build_model("paper-cnn", shape, 10)
     assert sum(weight.numel() for weight in model.parameters()) == weights
     assert model(torch.rand(2, *shape)).shape == (2, 10)
+
+
+def test_predictions_keep_their_places_across_pieces_of_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("advms.prediction._VALUES_AT_ONCE", 100)
+    (member,), x, _ = linear_problem(rows=60)
+    parts = {tmp_path / "a.npy": x[:3], tmp_path / "b.npy": x[3:58], tmp_path / "c.npy": x[58:]}
+    for file, rows in parts.items():
+        np.save(file, rows.numpy())
+    found = advms.predict(advms.Pool([member, member]), parts)
+    assert [each.label for each in found] == member(x).argmax(1).tolist()
+    assert [(each.file, each.row) for each in found] == [(str(f), n) for f in parts for n in range(len(parts[f]))]

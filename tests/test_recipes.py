@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 from parts import accuracy, same_weights
+from studies import SMALL, linear_model, points
 from torch import nn
 
 import advms
@@ -30,16 +31,16 @@ def train(sample):
 def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     matrix = left * torch.logspace(-1.5, 0, 8) @ right
-    lengths = left.T @ orthogonalised(1e-6 * matrix, torch.float32) @ right.T
+    lengths = left.T @ orthogonalised(torch.stack([matrix, 1e-6 * matrix]), torch.float32)[1] @ right.T
     assert torch.allclose(lengths, lengths.diag().diag(), atol=1e-3)
     assert lengths.diag().min() > 0.65 and lengths.diag().max() < 1.25
-    assert not orthogonalised(0 * matrix, torch.bfloat16).any()
+    assert not orthogonalised(0 * matrix[None], torch.bfloat16).any()
 
 
 def test_without_muon_the_steps_are_adams():
     ours, theirs, x = two_convolutions(), two_convolutions(), torch.rand(4, 1, 28, 28)
     theirs.load_state_dict(ours.state_dict())
-    optimiser = Optimiser(list(ours.parameters()), None)
+    optimiser = Optimiser(ours, None)
     reference = torch.optim.Adam(theirs.parameters(), 0.01, betas=(0.9, 0.99), fused=True)
     for _ in range(3):
         reference.zero_grad()
@@ -95,3 +96,10 @@ def test_quicknet_learns_and_loads_without_code(sample, tmp_path):
 @pytest.mark.parametrize("shape", [(1, 2, 2), (3, 5, 9), (3, 32, 32), (4, 3, 300), (3, 130, 224)])
 def test_quicknet_takes_any_image(shape):
     assert advms.build_model("quicknet", shape, 7)(torch.rand(2, *shape)).shape == (2, 7)
+
+
+def test_a_sweep_keeps_to_the_recipe_of_its_folder(tmp_path):
+    options = {"data": points(), "model": linear_model}
+    first = advms.sweep(SMALL | {"training": SMALL["training"] | {"recipe": "paper"}}, tmp_path, **options)
+    assert advms.estimate_sweep(SMALL, tmp_path, **options) == []
+    assert first.settings["training"]["recipe"] == "paper"

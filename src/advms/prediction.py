@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from advms.threat import Threat
 
 _VALUES_AT_ONCE = 2**22
 # A member's first pass shows how wide it is, and so how many rows it can take at once.
-_FIRST_ROWS = 32
+_FIRST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,12 @@ class Prediction:
     row: int
     label: int
     name: str
+
+
+class _Piece(NamedTuple):
+    file: str
+    first_row: int
+    x: Tensor
 
 
 def predict(pool: Pool, files: PathLike | Iterable[PathLike], *, decimal: str | None = None) -> list[Prediction]:
@@ -48,11 +54,11 @@ def predict(pool: Pool, files: PathLike | Iterable[PathLike], *, decimal: str | 
     paths = [path for each in given for path in input_files(Path(each).expanduser())]
     predictions: list[Prediction] = []
     with evaluating(pool), torch.no_grad():
-        for _, alike in groupby(_inputs(pool, paths, decimal), key=lambda file: file[1].shape[1:]):
+        for _, alike in groupby(_inputs(pool, paths, decimal), key=lambda piece: piece.x.shape[1:]):
             readers: dict[int, tuple[LogitReader, Batches]] = {}
-            while batch := _next_files(alike):
-                labels = _classify(pool, torch.cat([x for _, x in batch]), readers)
-                places = ((file, row) for file, x in batch for row in range(len(x)))
+            while batch := _next_pieces(alike):
+                labels = _classify(pool, torch.cat([piece.x for piece in batch]), readers)
+                places = ((file, first + row) for file, first, x in batch for row in range(len(x)))
                 predictions += [
                     Prediction(*place, label, class_name(pool.info.class_names, label))
                     for place, label in zip(places, labels, strict=True)
@@ -88,19 +94,21 @@ def _labels(reader: LogitReader, x: Tensor, rows: Tensor) -> Tensor:
     return logits.argmax(1).cpu()
 
 
-def _next_files(files: Iterator[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+def _next_pieces(pieces: Iterator[_Piece]) -> list[_Piece]:
     """Enough of them to give each member a batch."""
     batch, values = [], 0
-    while values < _VALUES_AT_ONCE and (file := next(files, None)):
-        batch.append(file)
-        values += file[1].numel()
+    while values < _VALUES_AT_ONCE and (piece := next(pieces, None)):
+        batch.append(piece)
+        values += piece.x.numel()
     return batch
 
 
-def _inputs(pool: Pool, paths: list[Path], decimal: str | None) -> Iterator[tuple[str, Tensor]]:
+def _inputs(pool: Pool, paths: list[Path], decimal: str | None) -> Iterator[_Piece]:
     for path in paths:
         values = read_inputs(path, pool.info, decimal)
         try:
-            yield str(path), checked_for_pool(values, pool.info)
+            x = checked_for_pool(values, pool.info)
         except AdvmsError as error:
             raise AdvmsError(f"{path}: {error}") from error
+        size = max(1, _VALUES_AT_ONCE // x[0].numel())
+        yield from (_Piece(str(path), first, x[first : first + size]) for first in range(0, len(x), size))

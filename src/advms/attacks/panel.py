@@ -24,7 +24,7 @@ from advms.seeds import derive_seed, generator_for
 from advms.threat import Threat
 
 _PROBE_ROWS = 8
-# A small job gets a smaller probe, which would otherwise cost more than the job.
+# A small attack gets a smaller probe, which would otherwise cost more than the job.
 _GRADIENTS_PER_PROBE_ROW = 16
 # Below this many gradients, making and checking a fast copy costs more than it saves.
 _FEWEST_GRADIENTS_TO_SPEED_UP = 64
@@ -68,11 +68,20 @@ class Panel:
 
 @contextmanager
 def borrow(
-    model: nn.Module, x: Any, y: Any, threat: Threat, *, steps: int, seed: int, device: Device, precision: str
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    *,
+    steps: int,
+    seed: int,
+    device: Device,
+    precision: str,
+    judging: bool = True,
 ) -> Iterator[tuple[Panel, Tensor, Tensor]]:
     """Check a caller's arguments, and yield the panel with the checked inputs and labels.
 
-    `steps` is roughly how many gradients each row will take.
+    `steps` is roughly how many gradients each row will take. `judging` says that warnings will rest on the probe.
     """
     modules, probs = members_and_probs(model)
     threat = with_column_rules(threat, model, x)
@@ -85,7 +94,8 @@ def borrow(
         expected = model.info.input_shape if isinstance(model, Pool) else None
         if expected and x.shape[1:] != expected:
             raise AdvmsError(f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}.")
-        probe = probe_points(x, threat, target, min(_PROBE_ROWS, max(2, len(x) * steps // _GRADIENTS_PER_PROBE_ROW)))
+        affordable = max(2, len(x) * steps // _GRADIENTS_PER_PROBE_ROW)
+        probe = probe_points(x, threat, target, _PROBE_ROWS if judging else min(_PROBE_ROWS, affordable))
         members = [Member(_placed(module, target), probe) for module in modules]
         panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target), table=threat.table)
         labels = checked_labels(y, len(x), common_classes(member.classes for member in members)).clone()

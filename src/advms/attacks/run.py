@@ -21,6 +21,8 @@ from advms.region import Region
 from advms.seeds import generator_for
 from advms.threat import Threat
 
+_REPEATED_ROWS = 4
+
 
 def attack(
     model: nn.Module,
@@ -56,7 +58,9 @@ def attack(
     """
     plan = resolve_attack(attack, options, targeted or targets is not None)
     seed = secrets.randbits(48) if seed is None else seed
-    lent = borrow(model, x, y, threat, steps=plan.gradients, seed=seed, device=device, precision=precision)
+    lent = borrow(
+        model, x, y, threat, steps=plan.gradients, seed=seed, device=device, precision=precision, judging=False
+    )
     with lent as (panel, inputs, labels):
         aims = choose_targets(labels, panel.classes, targeted, targets, seed)
         found = torch.empty_like(inputs)
@@ -89,10 +93,19 @@ def run_attack(
     if plan.rule not in ("auto", "square"):
         return _restart(plan, known, region, labels, generator)
     # These searches end at their first success, and an input that is already answered wrongly is one.
-    rows = (~known.read(region.centre, gradient=False).complete).nonzero()[:, 0]
+    rows = (~_lost_already(known, region.centre)).nonzero()[:, 0]
     if not len(rows):
         return region.centre
     return region.centre.index_copy(0, rows, _restart(plan, known.of_rows(rows), region[rows], labels[rows], generator))
+
+
+def _lost_already(known: Source, x: Tensor) -> Tensor:
+    """No row is, if a member is itself random: its wrong answer may have been bad luck."""
+    first = known.read(x, gradient=False)
+    some = first.complete.nonzero()[:_REPEATED_ROWS, 0]
+    again = known.of_rows(some).read(x[some], gradient=False)
+    is_steady = all(member.draws == 1 for member in known.panel.members)
+    return first.complete & (is_steady and torch.allclose(first.margins[some], again.margins, rtol=1e-3))
 
 
 def _restart(plan: Attack, known: Source, region: Region, labels: Tensor, generator: torch.Generator) -> Tensor:

@@ -16,9 +16,10 @@ _ROWS = 8
 def settled_shape(info: PoolInfo, member: nn.Module, given: Sequence[int] | None) -> tuple[int, ...]:
     """The shape of one input. A given one may fill a gap in what the pool records, but not change it."""
     recorded = (info.table.width,) if info.table else info.input_shape
-    shape = recorded or getattr(member, "input_shape", None) if given is None else checked_shape(given)
+    shape = recorded or getattr(member, "input_shape", None) if given is None else given
     if shape is None:
-        raise AdvmsError("The pool does not record its input shape. Give it, as in --input-shape 3,32,32.")
+        raise AdvmsError("The pool does not record its input shape. Give input_shape=, or --input-shape 3,32,32.")
+    shape = checked_shape(shape)
     if recorded not in (None, shape):
         raise AdvmsError(f"The pool takes inputs of shape {recorded}, not {shape}.")
     return shape

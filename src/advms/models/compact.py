@@ -1,7 +1,7 @@
 """Members whose weights stay in 8 or 16 bits, and are widened one layer at a time as they are used."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from typing import Any, Self
 
@@ -32,24 +32,34 @@ def compact(pool: nn.Module, weights: str = "int8") -> Pool:
     """
     require_choice("weights", weights, COMPACT)
     members, probs = members_and_probs(pool)
-    copies = [make_compact(copy.deepcopy(widened(member)), weights) for member in members]
+    try:
+        copies = [make_compact(copy.deepcopy(widened(member)), weights) for member in members]
+    except (RuntimeError, TypeError) as error:
+        raise AdvmsError(f"The members cannot be copied: {error}") from error
     for number, member in enumerate(copies):
         if not compact_kind(member):
             raise AdvmsError(f"Member {number} has no dense, convolution or attention layer to make compact.")
     return Pool(copies, probs, info=pool.info if isinstance(pool, Pool) else None)
 
 
-def make_compact(module: nn.Module, kind: str) -> nn.Module:
-    """In place. Biases and normalisation are a tiny share of a network, and stay as they are."""
+def make_compact(module: nn.Module, kind: str, stored: Container[str] | None = None) -> nn.Module:
+    """In place. Given the names in a stored state, only the weights that are compact there.
+
+    Biases and normalisation are a tiny share of a network, and stay as they are.
+    """
     narrowed = cache(lambda weight: _narrowed(weight.detach(), kind))  # Tied weights stay tied.
-    for layer in module.modules():
-        if isinstance(layer, _LAYERS) and not is_parametrized(layer):
-            for name, weight in list(layer.named_parameters(recurse=False)):
-                if weight.ndim > 1:
-                    delattr(layer, name)
-                    for suffix, tensor in zip(("scale", "values"), narrowed(weight), strict=True):
-                        layer.register_buffer(f"{name}_{suffix}", tensor)
-                    layer.__class__ = type(layer) if isinstance(layer, _Compact) else _compact_class(type(layer))
+    for path, layer in module.named_modules():
+        if not isinstance(layer, _LAYERS) or is_parametrized(layer):
+            continue
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            # Other names, such as weight_orig, belong to hooks that look for them when a state is loaded.
+            is_weight = name.endswith("weight") and weight.ndim > 1
+            if is_weight and (stored is None or f"{path}.{name}_values".lstrip(".") in stored):
+                delattr(layer, name)
+                for suffix, tensor in zip(("scale", "values"), narrowed(weight), strict=True):
+                    layer.register_buffer(f"{name}_{suffix}", tensor)
+                own_class: type = type(layer)
+                layer.__class__ = own_class if isinstance(layer, _Compact) else _compact_class(own_class)
     return module
 
 
@@ -74,15 +84,17 @@ def is_compact_weight(layer: nn.Module, buffer: str) -> bool:
 
 def compact_kind(module: nn.Module) -> str | None:
     """A key of `COMPACT`, or None for an ordinary module."""
-    layer = next((part for part in module.modules() if isinstance(part, _Compact)), None)
-    return layer and str(layer.get_buffer(f"{layer.compact_names[0]}_values").dtype).removeprefix("torch.")
+    for layer in module.modules():
+        if isinstance(layer, _Compact):
+            return str(layer.get_buffer(f"{layer.compact_names[0]}_values").dtype).removeprefix("torch.")
+    return None
 
 
 def _narrowed(weight: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """A scale for each filter or output unit, and the values that it multiplies."""
     dtype, largest = COMPACT[kind]
     scale = per_row(weight.abs().flatten(1).amax(1) / largest, weight)
-    values = weight.double() / scale.double().clamp_min(TINY)
+    values = weight.float() / scale.float().clamp_min(TINY)
     return scale, (values if dtype.is_floating_point else values.round().clamp(-largest, largest)).to(dtype)
 
 
@@ -116,9 +128,9 @@ class _Compact(nn.Module):
 
 
 @cache
-def _compact_class(layer_class: type[nn.Module]) -> type[Any]:
+def _compact_class(layer_class: type) -> type[Any]:
     return type(layer_class.__name__, (_Compact, layer_class), {})
 
 
-def _blank(layer_class: type[nn.Module]) -> nn.Module:
+def _blank(layer_class: type) -> nn.Module:
     return object.__new__(_compact_class(layer_class))

@@ -16,15 +16,17 @@ class QuickNet(NamedLayers):
         if len(input_shape) != 3 or min(input_shape[1:]) < 2:
             raise AdvmsError(f"quicknet takes images of shape (channels, height, width), not {input_shape}. Use mlp.")
         stride = min(2 * first_stride(input_shape), *input_shape[1:]) // 2 * 2
+        # The last map is averaged over its quarters. MPS has no adaptive pooling for odd sides.
+        tall, wide = (-(-(side // stride) // 4) for side in input_shape[1:])
         super().__init__(
             *_layer(input_shape[0], _FILTERS, stride, 2 * stride),
             *_layer(_FILTERS, 2 * _FILTERS, 2),
             _Residual(*_layer(2 * _FILTERS, 2 * _FILTERS)),
             *_layer(2 * _FILTERS, 4 * _FILTERS, 2),
             _Residual(*_layer(4 * _FILTERS, 4 * _FILTERS)),
-            nn.AdaptiveAvgPool2d(2),
+            nn.AvgPool2d((-(-tall // 2), -(-wide // 2)), (max(1, tall // 2), max(1, wide // 2))),
             nn.Flatten(),
-            nn.Linear(16 * _FILTERS, classes),
+            nn.Linear(min(2, tall) * min(2, wide) * 4 * _FILTERS, classes),
         )
         self._finish("quicknet", input_shape, classes)
 

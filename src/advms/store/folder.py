@@ -149,7 +149,9 @@ def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
     with private_global_generator(0, torch.device("cpu")):
         module = with_stored_normalisation(_build(path, entry.architecture, model), weights)
-    return fill(make_compact(module, entry.compact) if entry.compact else module, weights, path, keep_dtypes=True)
+    return fill(
+        make_compact(module, entry.compact, weights) if entry.compact else module, weights, path, keep_dtypes=True
+    )
 
 
 def _build(path: Path, architecture: dict[str, Any] | None, model: ModelSpec | None) -> nn.Module:

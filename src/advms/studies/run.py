@@ -23,7 +23,7 @@ from advms.studies.presets import BUDGETS
 from advms.studies.results import StudyResults, TrainedPool
 from advms.studies.study import Study
 from advms.threat import format_radius
-from advms.training.build import PoolBuild, complete
+from advms.training.build import PoolBuild, complete, recipe_to_continue
 from advms.workers.choose import choose_devices, open_workers
 
 
@@ -119,6 +119,7 @@ def _grid(
         if value is not None
     }
     study = Study.read(source, budget, overrides)
+    study.settings["training"].setdefault("recipe", recipe_to_continue(folder.glob("pools/*")))
     if not isinstance(data, Data):
         data = load_data(**study.settings["data"] | ({} if data is None else {"source": data}))
     return Grid(study, data, model or study.settings["model"], folder, device)

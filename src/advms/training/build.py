@@ -1,7 +1,7 @@
 """A pool under construction: the members that it still needs, and its folder kept in step with the work."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -100,9 +100,11 @@ def complete(builds: Sequence[PoolBuild], workers: Workers, progress: bool | Non
             owners[job].accept(job.number, trained)
 
 
-def recipe_to_continue(folder: Path) -> str:
-    settings = (folder / CONFIG_NAME).exists() and PoolConfig.read(folder).training
-    return recipe_in(settings) if settings else DEFAULT_RECIPE
+def recipe_to_continue(folders: Iterable[Path]) -> str:
+    """That of the pools in these folders, if they have one in common."""
+    found = (PoolConfig.read(folder).training for folder in folders if (folder / CONFIG_NAME).exists())
+    recipes = {recipe_in(settings) for settings in found if settings}
+    return recipes.pop() if len(recipes) == 1 else DEFAULT_RECIPE
 
 
 def _adopt(folder: Path, wanted: PoolConfig, overwrite: bool) -> PoolConfig:

@@ -41,7 +41,7 @@ class Learner:
             for weight in weights:
                 if weight.ndim == 4:
                     weight.data = weight.data.to(memory_format=torch.channels_last)
-        self.optimiser = Optimiser(weights, self._search.dtype if muon else None)
+        self.optimiser = Optimiser(self.module, self._search.dtype if muon else None)
         # Into how many pieces a batch is cut, once the device has run out of memory.
         self._pieces = 1
 

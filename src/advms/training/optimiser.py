@@ -15,6 +15,8 @@ _DECAY = 0.5
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 # Filters that read the image, or one channel each, have too few directions to even out.
 _FEWEST_CHANNELS = 8
+# The cost per weight grows with the filters that are evened out together, so wide layers go in groups.
+_MOST_FILTERS = 192
 
 
 class Optimiser:
@@ -24,17 +26,13 @@ class Optimiser:
         states: What is remembered about each weight, in that weight's layout.
     """
 
-    def __init__(self, weights: list[nn.Parameter], muon_dtype: torch.dtype | None) -> None:
-        self._weights, self._muon_dtype = weights, muon_dtype
-        self.states: list[dict[str, Tensor]] = [
-            {"momentum": torch.zeros_like(weight)}
-            if muon_dtype and weight.ndim == 4 and weight.shape[1] >= _FEWEST_CHANNELS
-            else {
-                "step": weight.new_zeros(()),
-                **{name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")},
-            }
-            for weight in weights
-        ]
+    def __init__(self, module: nn.Module, muon_dtype: torch.dtype | None) -> None:
+        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self._muon_dtype = muon_dtype
+        convolutions = [part for part in module.modules() if muon_dtype and isinstance(part, nn.Conv2d)]
+        mixing = [part for part in convolutions if part.in_channels // part.groups >= _FEWEST_CHANNELS]
+        filters = {id(dict(part.named_parameters()).get("weight")) for part in mixing}
+        self.states = [_blank_state(weight, id(weight) in filters) for weight in self._weights]
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
@@ -57,18 +55,27 @@ class Optimiser:
         assert self._muon_dtype
         # With channels last, this is how the filters lie in memory.
         filters = gradient.lerp(momentum.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM).permute(0, 2, 3, 1)
-        update = orthogonalised(filters.flatten(1), self._muon_dtype)
-        length = learning_rate * _UPDATE_SIZE * max(update.shape) ** 0.5
+        groups = filters.flatten(1)[None]
+        while groups.shape[1] > _MOST_FILTERS and groups.shape[1] % 2 == 0:
+            groups = groups.reshape(2 * len(groups), -1, groups.shape[2])
+        update = orthogonalised(groups, self._muon_dtype)
+        length = learning_rate * _UPDATE_SIZE * max(update.shape[1:]) ** 0.5
         weight.mul_(1 - learning_rate * _DECAY).permute(0, 2, 3, 1).sub_(update.reshape(filters.shape), alpha=length)
 
 
-def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """The matrix with its singular values brought near 1, by five Newton-Schulz steps."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T, dtype).T
+def _blank_state(weight: Tensor, for_muon: bool) -> dict[str, Tensor]:
+    if for_muon:
+        return {"momentum": torch.zeros_like(weight)}
+    return {"step": weight.new_zeros(()), "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+
+
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each matrix with its singular values brought near 1, by five Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT, dtype).mT
     first, third, fifth = _NEWTON_SCHULZ
-    matrix = (matrix / matrix.norm().clamp_min(1e-20)).to(dtype)
+    matrices = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)).to(dtype)
     for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), matrix, beta=first)
-    return matrix
+        gram = matrices @ matrices.mT
+        matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=third, alpha=fifth), matrices, beta=first)
+    return matrices

@@ -14,7 +14,7 @@ from advms.store.files import PathLike
 from advms.store.folder import locked
 from advms.threat import Threat
 from advms.training.build import PoolBuild, complete, recipe_to_continue
-from advms.training.recipe import DEFAULT_RECIPE, Recipe
+from advms.training.recipe import Recipe
 from advms.training.request import checked_training, wanted_config
 from advms.workers.choose import choose_devices, open_workers
 
@@ -68,7 +68,7 @@ def train(
         progress: Show a progress bar. The default shows it on a terminal.
     """
     if recipe is None:
-        recipe = DEFAULT_RECIPE if out is None or overwrite else recipe_to_continue(Path(out).expanduser())
+        recipe = recipe_to_continue([] if out is None or overwrite else [Path(out).expanduser()])
     settings: dict[str, Any] = {"recipe": recipe, "epochs": epochs, "steps": steps, "batch_size": batch_size}
     settings |= {"learning_rate": learning_rate, "ramp": ramp, "augment": augment, "balance": bool(balance)}
     training = checked_training(data, threat, model, choose_devices(device)[0], precision, seed=seed, **settings)
