@@ -81,7 +81,7 @@ def train(case):
                 functional.cross_entropy(model(pgd(batch, labels)), labels.to(case.device)).backward()
                 optimiser.step()
 
-    options = {"model": case.model, "epochs": 1, "ramp": 0, "device": case.device}
+    options = {"model": case.model, "epochs": 1, "steps": 3, "ramp": 0, "device": case.device}
     return {"advms": partial(advms.train, (x, y), THREAT, count, **options), "plain loop": plain_loop}
 
 

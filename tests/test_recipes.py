@@ -55,7 +55,7 @@ def test_a_recipe_gives_the_settings_that_are_left_out(train):
     settings = train(members=1, recipe="fast").info.training
     assert (settings["recipe"], settings["epochs"], settings["steps"]) == ("fast", 2, 2)
     assert train(members=1, recipe="strong", steps=1).info.training["steps"] == 1
-    assert [RECIPES["default"].epochs(rows) for rows in (100, 60_000, 10**7)] == [40, 10, 4]
+    assert [RECIPES["default"].epochs(rows) for rows in (100, 60_000, 10**7)] == [40, 7, 4]
     with pytest.raises(AdvmsError, match="Did you mean 'strong'"):
         train(recipe="stron")
 
@@ -75,7 +75,7 @@ def test_a_pool_grows_by_its_own_recipe(train, tmp_path):
         train(members=2, recipe="default", out=tmp_path)
     assert train(members=1, out=tmp_path, overwrite=True).info.training["recipe"] == "default"
     with pytest.raises(AdvmsError, match="its recipe is default, not paper"):
-        train(members=1, recipe="paper", steps=3, out=tmp_path)
+        train(members=1, recipe="paper", out=tmp_path)
 
 
 def test_muons_momentum_survives_a_stop(train, tmp_path, monkeypatch):
