@@ -53,7 +53,7 @@ def test_without_muon_the_steps_are_adams():
 
 def test_a_recipe_gives_the_settings_that_are_left_out(train):
     settings = train(members=1, recipe="fast").info.training
-    assert (settings["recipe"], settings["epochs"], settings["steps"]) == ("fast", 2, 2)
+    assert (settings["recipe"], settings["epochs"], settings["steps"]) == ("fast", 2, 4)
     assert train(members=1, recipe="strong", steps=1).info.training["steps"] == 1
     assert [RECIPES["default"].epochs(rows) for rows in (100, 60_000, 10**7)] == [40, 7, 4]
     with pytest.raises(AdvmsError, match="Did you mean 'strong'"):

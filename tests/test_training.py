@@ -193,3 +193,9 @@ def test_shifts_move_each_image_by_at_most_two_pixels():
     lit = augment(images, "shift", torch.Generator()).nonzero()
     assert len(lit) == 1500
     assert {tuple(place) for place in lit[:, 2:].tolist()} == {(i, j) for i in range(8, 13) for j in range(18, 23)}
+
+
+def test_a_small_lead_on_the_short_check_does_not_keep_an_earlier_epoch():
+    earlier = Check(0.994, 0.978, collapsed=False)
+    assert Check(0.994, 0.962, collapsed=False).replaces(earlier, 500)
+    assert not Check(0.994, 0.93, collapsed=False).replaces(earlier, 500)

@@ -12,6 +12,8 @@ from advms.threat import Threat
 from advms.training.learner import Learner
 
 CHECK_ATTACK = Attack(rule="annealed", steps=10)
+# A short attack works worse on some epochs than on others, which can pass for a few points of robustness.
+_LEAST_LEAD = 0.03
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Check:
         if self.collapsed != best.collapsed:
             return best.collapsed
         noise = math.sqrt(rows * best.robust_accuracy * (1 - best.robust_accuracy) + 1) / rows
-        return self._score >= best._score - noise
+        return self._score >= best._score - max(noise, _LEAST_LEAD)
 
     @property
     def fault(self) -> str | None:

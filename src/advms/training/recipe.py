@@ -25,7 +25,7 @@ class Budget(NamedTuple):
 
 DEFAULT_RECIPE, PAPER_RECIPE = "default", "paper"
 RECIPES = {
-    "fast": Budget(200_000, 2, 20, steps=2),
+    "fast": Budget(170_000, 2, 20, steps=4),
     DEFAULT_RECIPE: Budget(400_000, 4, 40, steps=5),
     "strong": Budget(1_000_000, 8, 80, steps=8),
     PAPER_RECIPE: Budget(250_000, 4, 40, steps=5),
