@@ -64,9 +64,8 @@ def measure(work, name, feature, rows, members, device):
         before = peak_megabytes(device)
         seconds, _ = timed(contenders["advms"])
         memory = peak_megabytes(device) - before
-        if seconds > 3:
-            times = {peer: timed(work)[0] for peer, work in contenders.items() if peer != "advms"}
-        else:
+        times = {}
+        if seconds < 3 or len(contenders) > 1:
             # The first run paid for imports and for preparing kernels.
             runs = 7 if seconds < 0.3 else 3 if seconds < 1 else 1
             times = {each: median for each, (median, _) in alternate(contenders, runs).items()}
