@@ -5,6 +5,7 @@ uvicorn limits neither the time that a request takes to arrive nor the size of i
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -34,7 +35,7 @@ class Connection(HttpToolsProtocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # Bytes or, in later releases of uvicorn, a view of them.
         self._bytes_outside_bodies += len(data)
         super().data_received(data)
         if self._bytes_outside_bodies > _HEAD_BYTES or self._unanswered > _MOST_PIPELINED:
