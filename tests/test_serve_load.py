@@ -155,6 +155,9 @@ def test_unfinished_uploads_hold_bounded_memory_and_no_place_in_the_queue(server
         while server.ask(INFER, large).status != 503 and stalled < 40:
             stack.enter_context(server.connect()).sendall(HEAD + b"Content-Length: 262144\r\n\r\n" + bytes(262143))
             stalled += 1
+            # If the next request overtook this upload, the upload would be the one that is refused.
+            for _ in range(5):
+                server.ask("/v2/health/live")
         assert 16 <= stalled < 40
         assert server.ask(INFER, request_for(rows(1))).labels == true_labels(rows(1))
     wait_until(lambda: server.ask(INFER, large).status == 200)
