@@ -48,6 +48,8 @@ def main(folder):
         assert len(list((folder / "cluster").glob("checkpoint-*"))) == 2
         cluster.remove_node(doomed, allow_graceful=False)
         (folder / "gate").unlink()
+        # At once, while Ray still lists the lost node as alive.
+        advms.sweep(SMALL, folder / "sweep", data=points(), model=linear_model, cluster=cluster.address)
         assert training.wait() == 0
         subprocess.run([sys.executable, *TRAIN, "--out", folder / "local"], check=True)
 
@@ -55,8 +57,6 @@ def main(folder):
         mount = f"mount -t tmpfs none {shlex.quote(str(private))}"
         refused = subprocess.run(unshared("--mount", mount, *on_cluster, private), capture_output=True, text=True)
         (folder / "refusal").write_text(f"{refused.returncode} {refused.stderr}")
-
-        advms.sweep(SMALL, folder / "sweep", data=points(), model=linear_model, cluster=cluster.address)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused(scenario):
     assert refusal.startswith("1 ") and "all nodes share" in refusal and "Traceback" not in refusal
 
 
-def test_a_sweep_on_the_cluster_gives_the_local_records(scenario, finished_sweep):
+def test_a_sweep_that_starts_as_a_node_dies_gives_the_local_records(scenario, finished_sweep):
     assert set() < set(advms.load_results(scenario / "sweep").records) < set(finished_sweep[1].records)
 
 

@@ -34,10 +34,9 @@ def cluster_workers(address: str, folder: Path | None) -> Iterator[Workers]:
             _attach(address)
             stack.callback(ray.shutdown)
         resource = "GPU" if ray.cluster_resources().get("GPU") else "CPU"
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1]
+        nodes = _ready([node for node in _living_nodes() if node["Resources"].get(resource, 0) >= 1], folder)
         if not nodes:
             raise AdvmsError(f"The cluster at {address} has no node with a CPU or a GPU to work on.")
-        _require_ready(nodes, folder)
         # Ray repeats a task whose node is lost. Training then goes on from its checkpoint.
         task = ray.remote(_run).options(num_cpus=1, num_gpus=int(resource == "GPU"), max_retries=3)
         submitted: list[Any] = []
@@ -66,8 +65,12 @@ def _attach(address: str) -> None:
         raise AdvmsError(f"Cannot attach to the Ray cluster at {address}: {error}") from error
 
 
-def _require_ready(nodes: list[dict[str, Any]], folder: Path | None) -> None:
-    """Every node must run this advms, and see a file that was just written to the output folder."""
+def _living_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _ready(nodes: list[dict[str, Any]], folder: Path | None) -> list[dict[str, Any]]:
+    """The nodes that still live. Each must run this advms, and see a file just written to the output folder."""
     token = folder and folder / f".shared-{secrets.token_hex(8)}"
 
     # Defined here, so that it travels as code and also runs on a node that lacks advms.
@@ -87,15 +90,23 @@ def _require_ready(nodes: list[dict[str, Any]], folder: Path | None) -> None:
             token.touch()
         pins = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
         checks = [ray.remote(inspect).options(num_cpus=0, scheduling_strategy=pin).remote(__version__) for pin in pins]
-        faults = ray.get(checks, timeout=_CHECK_SECONDS)
-    except ray.exceptions.RayError as error:
-        raise AdvmsError(f"A node of the cluster did not answer: {error}") from error
+        return [node for node, check in zip(nodes, checks, strict=True) if _passes(node, check)]
     finally:
         if token:
             token.unlink(missing_ok=True)
-    for node, fault in zip(nodes, faults, strict=True):
-        if fault:
-            raise AdvmsError(f"The cluster's node {node['NodeManagerHostname']} {fault}.")
+
+
+def _passes(node: dict[str, Any], check: Any) -> bool:
+    try:
+        fault = ray.get(check, timeout=_CHECK_SECONDS)
+    except ray.exceptions.RayError as error:
+        # Ray lists a lost node as alive until several heartbeats have failed.
+        if all(node["NodeID"] != living["NodeID"] for living in _living_nodes()):
+            return False
+        fault = f"did not answer: {error}"
+    if fault:
+        raise AdvmsError(f"The cluster's node {node['NodeManagerHostname']} {fault}.")
+    return True
 
 
 def _run(job: Job, resource: str) -> Any:
