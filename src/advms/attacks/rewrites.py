@@ -8,12 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from advms.attacks.folding import Folded
+from advms.attacks.rectifiers import BitReLU, RectifiedPooling, halves_both_sides
+from advms.models.named import NamedLayers
 
 
 def rewrite(module: nn.Module) -> None:
     for part in module.modules():
-        if type(part) is nn.Sequential:
+        if type(part) is nn.Sequential or isinstance(part, NamedLayers):
             _cheapen_activations(part)
+        elif type(part) is nn.ReLU:
+            part.__class__ = BitReLU
         elif type(part) is nn.Conv2d and _reads_an_image_on_the_cpu(part):
             if part.stride[0] == part.stride[1] > 1:
                 part.__class__ = StridedImageConv2d
@@ -28,6 +32,8 @@ def _cheapen_activations(layers: nn.Sequential) -> None:
             continue
         if at + 1 < len(layers) and type(layers[at + 1]) is nn.MaxPool2d:
             layers[at], layers[at + 1] = layers[at + 1], layers[at]
+        elif halves_both_sides(layers[at - 1]):
+            layers[at - 1], layers[at] = RectifiedPooling(), nn.Identity()
         elif type(layers[at - 1]) in (nn.Conv2d, nn.Linear, nn.MaxPool2d, nn.BatchNorm2d, Folded):
             layers[at] = nn.ReLU(inplace=True)
 
