@@ -25,8 +25,8 @@ def with_statistics(model):
 
 
 def fast_copy(model, x, precision="float32"):
-    member = Member(model, x)
-    member.speed_up(precision)
+    member = Member(model, x, precision)
+    member.speed_up()
     return member.search
 
 

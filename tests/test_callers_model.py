@@ -106,6 +106,21 @@ def test_a_gradient_free_search_takes_over_from_masked_gradients(mask):
     assert result.gradients_masked and "masked" in result.warnings[0]
 
 
+@pytest.mark.parametrize("rows", [1, 8, 64])
+def test_an_attack_of_any_size_passes_gradients_through_rounding(rows):
+    (model,), x, y = linear_problem()
+    rounding = Wrapped(model, before=lambda x: (x * 255).round() / 255)
+    through, plain = (advms.attack(each, x[:rows], y[:rows], THREAT, "fgsm") for each in (rounding, model))
+    assert (through == plain).float().mean() > 0.98
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_small_attack_survives_masked_gradients(mask):
+    (model,), x, y = linear_problem()
+    found = advms.attack(Wrapped(model, before=MASKS[mask]), x[:2], y[:2], THREAT, steps=2)
+    assert distance(found, x[:2], "linf").max() <= THREAT.eps + 1e-7
+
+
 def test_misleading_gradients_are_caught():
     (model,), x, y = linear_problem(classes=2)
     result = advms.evaluate(Wrapped(model, before=lambda x: 2 * x.detach() - x), x, y, THREAT)

@@ -33,7 +33,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         if buffer is not None and not buffer.is_inference() and not is_compact_weight(part, name)
     ]
     try:
-        model.eval()
+        if any(flag for _, flag in flags):
+            model.eval()
         yield
     finally:
         for part, flag in flags:
@@ -43,4 +44,5 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             # Through .data, which leaves a graph that the caller has built on this buffer valid.
             if not torch.equal(buffer, values):
                 buffer.data.copy_(values)
-            setattr(part, name, buffer)
+            if part._buffers.get(name) is not buffer:
+                setattr(part, name, buffer)

@@ -26,8 +26,6 @@ from advms.threat import Threat
 _PROBE_ROWS = 8
 # A small attack gets a smaller probe, which would otherwise cost more than the job.
 _GRADIENTS_PER_PROBE_ROW = 16
-# Below this many gradients, making and checking a fast copy costs more than it saves.
-_FEWEST_GRADIENTS_TO_SPEED_UP = 64
 _BFLOAT16_ROUNDING = 2**-9
 _CHUNK_ROWS = 256
 _CHUNK_VALUES = 2**23
@@ -96,12 +94,12 @@ def borrow(
             raise AdvmsError(f"The pool takes inputs of shape {expected}, but these have shape {tuple(x.shape[1:])}.")
         affordable = max(2, len(x) * steps // _GRADIENTS_PER_PROBE_ROW)
         probe = probe_points(x, threat, target, _PROBE_ROWS if judging else min(_PROBE_ROWS, affordable))
-        members = [Member(_placed(module, target), probe) for module in modules]
+        precision = _fine_enough(precision, probe, threat)
+        members = [Member(_placed(module, target), probe, precision, steps) for module in modules]
         panel = Panel(members, torch.tensor(probs, dtype=torch.float32, device=target), table=threat.table)
         labels = checked_labels(y, len(x), common_classes(member.classes for member in members)).clone()
-        if len(x) * steps >= _FEWEST_GRADIENTS_TO_SPEED_UP:
-            for member in members:
-                member.speed_up(_fine_enough(precision, probe, threat))
+        for member in members if judging else ():
+            member.prepare(len(x))
         yield panel, x, labels
 
 

@@ -46,7 +46,7 @@ def _valid(region: Region, x: Tensor) -> Tensor:
 
 
 def _flip_window(offset: Tensor, region: Region, share: float, generator: torch.Generator) -> Tensor:
-    window = _window(offset, share, generator)[0]
+    window = _window(offset, _phases(offset, share, generator))
     fill = region.threat.eps * _signs((*offset.shape[:2], 1, 1), generator, region)
     # A window that already has these signs would waste the query, so it takes the opposite ones.
     changes = ((offset * fill < 0) | (offset == 0) & _has_room(region, fill)) & window
@@ -55,28 +55,34 @@ def _flip_window(offset: Tensor, region: Region, share: float, generator: torch.
 
 def _move_between_windows(offset: Tensor, region: Region, share: float, generator: torch.Generator) -> Tensor:
     """Empty one window, and spend its length and any that is unused on a new pattern in another."""
-    window, pattern = _window(offset, share, generator)
-    kept = offset * ~(window | _window(offset, share, generator)[0])
+    phases = _phases(offset, share, generator)
+    window = _window(offset, phases)
+    # One bump or two opposed ones, each way.
+    tall, wide = (
+        torch.sin(math.pi * each * torch.randint(1, 3, (len(each), 1, 1, 1), generator=generator)) for each in phases
+    )
+    pattern = sent(tall * wide, offset.device) * window
+    kept = offset * ~(window | _window(offset, _phases(offset, share, generator)))
     fill = _unit(offset * window) + _unit(pattern * _signs((*offset.shape[:2], 1, 1), generator, region))
     spare = (region.threat.eps**2 - row_norms(kept, 2) ** 2).clamp_min(0).sqrt()
     return kept + _unit(fill) * per_row(spare, fill)
 
 
-def _window(images: Tensor, share: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """A random window in each row, and a smooth pattern in it of one bump or two opposed ones."""
+def _phases(images: Tensor, share: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """For a random window in each image, how far down it each line lies, and how far across it each column."""
     rows, _, height, width = images.shape
     area = share * height * width
     tall = max(1, min(height, round(math.sqrt(area))))
-    sizes = tall, max(1, min(width, round(area / tall)))
-    inside, waves = [], []
-    for length, size in zip((height, width), sizes, strict=True):
-        first = torch.randint(length - size + 1, (rows, 1), generator=generator)
-        phase = (torch.arange(length) - first + 0.5) / size
-        inside.append((phase > 0) & (phase < 1))
-        waves.append(torch.sin(math.pi * phase * torch.randint(1, 3, (rows, 1), generator=generator)))
-    window = inside[0][:, None, :, None] & inside[1][:, None, None, :]
-    pattern = waves[0][:, None, :, None] * waves[1][:, None, None, :] * window
-    return sent(window, images.device), sent(pattern, images.device)
+    down, across = (
+        (torch.arange(0.5, length) - torch.randint(length - size + 1, (rows, 1, 1, 1), generator=generator)) / size
+        for length, size in ((height, tall), (width, max(1, min(width, round(area / tall)))))
+    )
+    return down.mT, across
+
+
+def _window(images: Tensor, phases: tuple[Tensor, Tensor]) -> Tensor:
+    down, across = (sent(each.floor() == 0, images.device) for each in phases)
+    return down & across
 
 
 def _has_room(region: Region, fill: Tensor) -> Tensor:

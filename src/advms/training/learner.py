@@ -24,11 +24,11 @@ class Learner:
     def __init__(self, module: nn.Module, probe: Tensor, classes: int, precision: str, muon: bool = False) -> None:
         self._mode = LearningMode(module)
         self.module = module.to(probe.device, torch.float32).eval()
-        self._member = Member(self.module, probe)
+        self._member = Member(self.module, probe, precision)
         if self._member.classes < classes:
             raise AdvmsError(f"The model has {self._member.classes} outputs, but the data has {classes} classes.")
         self.has_gradients = self._member.has_gradients
-        self._member.speed_up(precision)
+        self._member.speed_up()
         self._search = self._member.search
         self._read = replace(
             self._member.exact, layout=self._search.layout, plain_attention=self._search.plain_attention
