@@ -31,6 +31,9 @@ class Reading:
     margins: Tensor
     weights: Tensor
 
+    def __getitem__(self, rows: Tensor) -> "Reading":
+        return Reading(self.gradient[rows], self.value[rows], self.margins[rows], self.weights[rows])
+
     @cached_property
     def fooled(self) -> Tensor:
         """The total weight of the fooled members."""
@@ -76,7 +79,7 @@ class Source:
                 reading.gradient[share.rows] += gradients.mul_(per_row(share.weight, x))
         return reading
 
-    def of_rows(self, rows: Tensor) -> "Source":
+    def of_rows(self, rows: Tensor | slice) -> "Source":
         return Source(self.panel, self.loss, self.goal[rows], self.weights[rows], self.steer[rows])
 
     def _blank(self, x: Tensor) -> Reading:

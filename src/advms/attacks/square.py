@@ -26,17 +26,30 @@ def stripes(region: Region, generator: torch.Generator) -> Tensor:
     return region.moved(region.threat.eps * signs / per_row(row_norms(signs, region.order), signs))
 
 
-def square_search(source: Source, region: Region, record: Record, queries: int, generator: torch.Generator) -> Tensor:
-    """Improve on `record.x` one window at a time."""
+def square_search(
+    source: Source, region: Region, record: Record, queries: int, generator: torch.Generator, tries: int = 1
+) -> Tensor:
+    """Improve on `record.x` one window at a time, each the best of `tries` that are run as one batch."""
     propose = _flip_window if region.threat.norm == "linf" else _move_between_windows
     record.x = _valid(region, record.x)
     record.see(record.x, source.read(record.x, gradient=False))
-    for query in range(queries):
+    rows = torch.arange(len(region), device=record.x.device)
+    each = rows.repeat(tries) if tries > 1 else slice(None)
+    source, region, active, each_active = source.of_rows(each), region[each], None, None
+    for query in range(0, queries, tries):
         if record.finished:
             break
+        if record.active is not active:
+            active, each_active = record.active, record.active[each]
         share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
-        x = _valid(region, region.moved(propose(_as_images(region.offset(record.x)), region, share, generator)))
-        record.see(x, source.read(x, record.active, gradient=False))
+        offset = _as_images(region.offset(record.x[each]))
+        x = _valid(region, region.moved(propose(offset, region, share, generator)))
+        reading = source.read(x, each_active, gradient=False)
+        if tries > 1:
+            fooled, value = reading.fooled.view(tries, -1), reading.value.view(tries, -1)
+            best = rows + len(rows) * value.where(fooled == fooled.amax(0), -torch.inf).argmax(0)
+            x, reading = x[best], reading[best]
+        record.see(x, reading)
     return record.x
 
 

@@ -13,7 +13,7 @@ from advms.evaluation.trials import Hunt, Trials
 
 _SQUARE_PROBES = 6
 # Against sound gradients, a short Square search gains only a fraction of what they do.
-_CLOSE_BEHIND, _CLEAR_LEAD = 0.8, 1.2
+_CLOSE_BEHIND, _CLEAR_LEAD = 0.75, 1.2
 _NOISE = 0.02
 # A pair stays in the last push if this many turns at the best gain would carry it over.
 _TURNS_AHEAD = 3
@@ -73,8 +73,7 @@ class Alone:
         for _ in range(effort.most_rounds):
             if not len(near):
                 break
-            outcome = hunt.grope(trials[near], effort.queries // 10)
-            outcome = hunt.ascend(outcome, effort.long_steps // 2, hunt.logits(outcome).argmax(2), size=0.5)
+            outcome = hunt.polish(hunt.grope(trials[near], effort.queries // 10), effort.long_steps // 2)
             gain = (outcome.margins - trials.margins[near]).max()
             trials.take_better(near, outcome)
             near = near[self._open(trials)[near] & (trials.margins[near] > -_TURNS_AHEAD * gain)]
@@ -88,10 +87,14 @@ class Alone:
         waiting, gains = self._open(self._trials).nonzero()[:, 0], self._gains
         nearest = self._trials.margins[waiting].argsort(descending=True)[:_SQUARE_PROBES]
         chosen = waiting[torch.cat([nearest, gains[waiting].argsort()[:_SQUARE_PROBES]]).unique()]
-        outcome = self._square(self._trials[chosen], queries)
+        if not len(chosen):
+            return 0
+        # Distant pairs have had only a first look, which Square can beat even where gradients are sound.
+        self._trials.take_better(chosen, self._hunt.polish(self._trials[chosen], self._effort.long_steps // 4))
+        gains, outcome = self._gains, self._square(self._trials[chosen], queries)
         own_gains = gains[chosen] + outcome.margins - self._trials.margins[chosen]
         self._trials.take_better(chosen, outcome)
-        return float((own_gains / (gains[chosen] + _NOISE)).max()) if len(chosen) else 0
+        return float((own_gains / (gains[chosen] + _NOISE)).max())
 
     def _square(self, trials: Trials, queries: int) -> Trials:
         if not len(trials):

@@ -40,4 +40,4 @@ def audit(
         advance(0.15)
         tally.late_finds += together.press()
         if masked or (done_alone or tally).missed_by_gradients:
-            together.search_blind()
+            together.search_blind(masked)

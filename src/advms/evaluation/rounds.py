@@ -32,17 +32,13 @@ def in_waves(trials: Trials, still_open: StillOpen, search: Search, share: float
 
 def play_round(hunt: Hunt, effort: Effort, number: int, trials: Trials, still_open: StillOpen) -> None:
     """The kinds of search take turns, since which one wins differs from model to model."""
-
-    def leading_rivals(wave: Trials) -> Tensor:
-        return hunt.logits(wave).argmax(2)
-
     # A joint step costs several gradients, and starts from members that are known to be foolable.
     steps = effort.long_steps // 2 if trials.joint else effort.long_steps
     kinds: list[Search] = [
-        lambda wave: hunt.ascend(wave, steps // 3, leading_rivals(wave), size=0.5),
+        lambda wave: hunt.polish(wave, steps // 3),
         lambda wave: hunt.ascend(hunt.restarted(wave), steps, auto=True),
-        lambda wave: hunt.ascend(wave, steps, leading_rivals(wave)),
-        lambda wave: hunt.ascend(hunt.restarted(wave), steps, leading_rivals(wave)),
+        lambda wave: hunt.ascend(wave, steps, hunt.leading_rivals(wave)),
+        lambda wave: hunt.ascend(hunt.restarted(wave), steps, hunt.leading_rivals(wave)),
     ]
     in_waves(trials, still_open, kinds[number % len(kinds)], effort.breadth / 2**number, effort.reach)
 

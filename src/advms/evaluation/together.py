@@ -47,8 +47,13 @@ class Together:
 
         return until_dry(self._hunt, self._effort, play)
 
-    def search_blind(self) -> None:
-        self._hunt.grope(self._from_best(self._foolable), self._effort.queries // 5)
+    def search_blind(self, masked: bool) -> None:
+        """Where gradients are only partly masked, a short search must first show that Square finds something."""
+        finds = self._ledger.finds
+        if not masked:
+            self._hunt.grope(self._from_best(self._foolable), self._effort.queries // 25)
+        if masked or self._ledger.finds > finds:
+            self._hunt.grope(self._from_best(self._foolable), self._effort.queries // 5)
 
     def _descend(self, trials: Trials, rivals: Tensor | None) -> None:
         size = 1.0

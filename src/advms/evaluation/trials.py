@@ -16,6 +16,8 @@ from advms.evaluation.ledger import Ledger
 from advms.region import Region, per_row
 
 ANY_CLASS = -1
+# Most windows bring no gain, so little is lost by trying several at once, and a call on a few rows is mostly overhead.
+_FULL_BATCH, _MOST_TRIES, _FEWEST_SQUARE_STEPS = 48, 8, 64
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ class Hunt:
                 logits[chosen, number] = (own - own.gather(1, labels)).scatter(1, labels, -torch.inf)
         return logits
 
+    def leading_rivals(self, trials: Trials) -> Tensor:
+        return self.logits(trials).argmax(2)
+
     def ascend(
         self, trials: Trials, steps: int, rivals: Tensor | None = None, size: float = 1, auto: bool = False
     ) -> Trials:
@@ -108,12 +113,18 @@ class Hunt:
 
         return self._run(trials, search)
 
+    def polish(self, trials: Trials, steps: int) -> Trials:
+        """Short steps from the best points so far."""
+        return self.ascend(trials, steps, self.leading_rivals(trials), size=0.5)
+
     def grope(self, trials: Trials, queries: int) -> Trials:
         """Search without gradients."""
 
         def search(rows: slice, part: Trials, region: Region, goal: Tensor, record: Record) -> None:
             source = Source(self.panel, hinge, goal, part.sets * self.panel.probs.clamp_min(1e-6))
-            square_search(source, region, record, queries, self.generator)
+            to_fill_a_batch = _FULL_BATCH // int(part.sets.sum(0).max())
+            tries = max(1, min(to_fill_a_batch, _MOST_TRIES, queries // _FEWEST_SQUARE_STEPS))
+            square_search(source, region, record, queries, self.generator, tries)
 
         return self._run(trials, search)
 
