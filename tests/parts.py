@@ -5,9 +5,12 @@ import itertools
 import struct
 
 import numpy as np
+import pytest
 import torch
 from scipy.optimize import linprog, nnls
 from torch import nn
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 class Constant(nn.Module):

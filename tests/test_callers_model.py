@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from parts import Wrapped, accuracy, distance, linear, linear_problem, linear_robust, small_cnn
+from parts import Wrapped, accuracy, distance, linear, linear_problem, linear_robust, needs_torchscript, small_cnn
 from torch import nn
 
 import advms
@@ -176,7 +176,9 @@ def test_the_fast_path_is_used_only_where_it_gives_the_same_answers():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["uncopyable", "odd state", "scripted", "in place", "inference mode"])
+@pytest.mark.parametrize(
+    "kind", ["uncopyable", "odd state", pytest.param("scripted", marks=needs_torchscript), "in place", "inference mode"]
+)
 def test_awkward_modules_work(kind):
     (model,), x, y = linear_problem()
     awkward = Wrapped(model, before=lambda x: x.mul_(2).div_(2))

@@ -2,6 +2,7 @@ import argparse
 import json
 import os
 import pathlib
+import pickle
 
 import numpy as np
 import pytest
@@ -64,9 +65,15 @@ def test_checkpoints_load_strictly_as_people_save_them(layout, saved):
         advms.load_checkpoint(small_cnn().append(nn.Linear(10, 2)), path)
 
 
-def test_the_format_from_before_zip_files_loads(saved):
-    source = small_cnn()
-    assert same_weights(source, advms.load_checkpoint(small_cnn(), saved(source, _use_new_zipfile_serialization=False)))
+def test_the_format_from_before_zip_files_loads_where_torch_reads_it_safely(saved):
+    path = saved(source := small_cnn(), _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(AdvmsError, match=r"before PyTorch 1\.6"):
+            advms.load_checkpoint(small_cnn(), path)
+    else:
+        assert same_weights(source, advms.load_checkpoint(small_cnn(), path))
 
 
 def test_two_sets_of_weights_need_a_choice(saved):

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from parts import Constant, linear_problem
+from parts import Constant, linear_problem, needs_torchscript
 from torch import nn
 
 import advms
@@ -75,8 +75,8 @@ def test_a_forked_process_draws_differently():
 @pytest.mark.parametrize(
     "capture",
     [
-        torch.jit.trace,
-        lambda pool, x: torch.jit.script(pool),
+        pytest.param(lambda pool, x: torch.jit.trace(pool, x), marks=needs_torchscript),
+        pytest.param(lambda pool, x: torch.jit.script(pool), marks=needs_torchscript),
         lambda pool, x: torch.export.export(pool, (x,)),
         lambda pool, x: torch.fx.symbolic_trace(pool),
     ],

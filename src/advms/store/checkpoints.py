@@ -19,6 +19,7 @@ _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net")
 # What DataParallel and torch.compile add to names, at any depth.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _DEEPEST_NESTING = 3
+_OLD_FORMAT = ", or has the format from before PyTorch 1.6, which PyTorch 2.16 cannot read safely"
 
 
 def read_checkpoint(path: Path, key: str | None = None) -> Weights:
@@ -62,7 +63,8 @@ def _read(path: Path) -> Any:
         with torch.serialization.safe_globals([(_Inert, name) for name in named]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise AdvmsError(f"{path} holds more than weights, or is damaged. Save the model's state_dict().") from error
+        cause = "it is damaged, or holds more than weights" + ("" if zipfile.is_zipfile(path) else _OLD_FORMAT)
+        raise AdvmsError(f"Cannot read the weights in {path}: {cause}. Save the model's state_dict().") from error
     except Exception as error:  # A damaged file can raise anything, most often with no useful text.
         is_explained = isinstance(error, OSError | RuntimeError | ValueError | safetensors.SafetensorError)
         cause = error if is_explained else "it is damaged, or was not written by torch.save."
