@@ -188,7 +188,7 @@ def test_awkward_modules_work(kind):
         awkward.register_buffer("mean", torch.zeros(1).expand(3))
         awkward.register_state_dict_post_hook(lambda module, state, *_: state.update(note="text"))
     elif kind == "scripted":
-        awkward = torch.jit.script(model)
+        awkward = torch.jit.script(nn.Sequential(model, nn.BatchNorm1d(model.out_features)))
     elif kind == "inference mode":
         with torch.inference_mode():
             awkward = copy.deepcopy(model)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import advms
 from advms.attacks import rectifiers
 from advms.attacks.rewrites import rewrite
 
@@ -51,3 +52,24 @@ def test_of_equal_values_only_the_first_gets_the_gradient():
     x = torch.ones(2, 3, 4, 4, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
     ours, torchs = (output_and_gradient(layer, x, 0) for layer in (rectifiers.RectifiedPooling(), nn.MaxPool2d(2)))
     assert all(map(torch.equal, ours, torchs))
+
+
+class Purified(nn.Module):
+    """It steps down an energy first, so its gradient needs second derivatives."""
+
+    def __init__(self):
+        super().__init__()
+        self.energy, self.head = nn.Sequential(nn.Linear(20, 2**13), nn.ReLU(), nn.Linear(2**13, 20)), nn.Linear(20, 3)
+
+    @torch.enable_grad()
+    def forward(self, x):
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        return self.head(x - 8 * torch.autograd.grad(self.energy(x).square().sum(), x, create_graph=True)[0])
+
+
+def test_a_model_that_needs_second_derivatives_keeps_its_gradients(monkeypatch):
+    monkeypatch.undo()
+    torch.manual_seed(0)
+    problem = Purified(), torch.rand(64, 20), torch.zeros(64), advms.Threat(0.05), "fgsm"
+    fast, exact = (advms.attack(*problem, precision=precision) for precision in ("bfloat16", "float32"))
+    assert (fast == exact).float().mean() > 0.95

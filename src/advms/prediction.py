@@ -24,7 +24,7 @@ from advms.threat import Threat
 
 _VALUES_AT_ONCE = 2**22
 # A member's first pass shows how wide it is, and so how many rows it can take at once.
-_FIRST_ROWS, _FIRST_VALUES = 8, 2**17
+_FIRST_ROWS, _FIRST_SMALL_ROWS, _SMALL_ROW_VALUES = 8, 64, 2**12
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _classify(pool: Pool, x: Tensor, readers: dict[int, tuple[LogitReader, Batch
     for number in drawn.unique().tolist():
         member, rows = pool.members[number], (drawn == number).nonzero()[:, 0]
         if number not in readers:
-            first, rows = rows.tensor_split([max(_FIRST_ROWS, _FIRST_VALUES // x[0].numel())])
+            first, rows = rows.tensor_split([_FIRST_ROWS if x[0].numel() > _SMALL_ROW_VALUES else _FIRST_SMALL_ROWS])
             reader, logits, seen = exact_reader(member, probe := x[first].to(device_of(member)))
             readers[number], labels[first] = (reader, Batches(seen, probe)), logits.argmax(1).cpu()
         if len(rows):

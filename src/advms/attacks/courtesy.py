@@ -44,5 +44,5 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             # Through .data, which leaves a graph that the caller has built on this buffer valid.
             if not torch.equal(buffer, values):
                 buffer.data.copy_(values)
-            if part._buffers.get(name) is not buffer:
+            if getattr(part, name, None) is not buffer:
                 setattr(part, name, buffer)

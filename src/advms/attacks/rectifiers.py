@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-# Below this, the extra calls cost more than they save.
-_FEWEST_VALUES = 2**17
+# Below this, the extra calls cost more than they save. It is per row, so that the probe takes the batches' route.
+_FEWEST_VALUES = 2**13
 
 
 class BitReLU(nn.ReLU):
@@ -38,7 +39,7 @@ def halves_both_sides(layer: nn.Module) -> bool:
 
 
 def _suits_bits(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.bfloat16 and x.numel() >= _FEWEST_VALUES
+    return x.is_cpu and x.dtype == torch.bfloat16 and x.shape[1:].numel() >= _FEWEST_VALUES
 
 
 def _bits(x: Tensor) -> Tensor:
@@ -60,6 +61,7 @@ class _Rectify(torch.autograd.Function):
         return rectified
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _where_positive(gradient, *context.saved_tensors).view(gradient.dtype), None
 
@@ -82,6 +84,7 @@ class _Pool(torch.autograd.Function):
         return pooled
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> Tensor:
         pooled, *second_won = context.saved_tensors
         shares = _where_positive(gradient, pooled).permute(0, 2, 3, 1)

@@ -7,7 +7,6 @@ the folder holds one whole pool.
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -144,15 +143,12 @@ def verified_content(folder: Path, entry: MemberEntry) -> bytes:
 
 def read_member(folder: Path, entry: MemberEntry, model: ModelSpec | None) -> nn.Module:
     path = folder / entry.file
-    # Hashing takes about as long as building, and leaves the interpreter free.
-    with ThreadPoolExecutor(1) as reader, private_global_generator(0, torch.device("cpu")):
-        content = reader.submit(verified_content, folder, entry)
-        module = _build(path, entry.architecture, model)
     try:
-        weights = safetensors.torch.load(content.result())
+        weights = safetensors.torch.load(verified_content(folder, entry))
     except safetensors.SafetensorError as error:
         raise AdvmsError(f"Cannot read the weights in {path}: {error}") from error
-    module = with_stored_normalisation(module, weights)
+    with private_global_generator(0, torch.device("cpu")):
+        module = with_stored_normalisation(_build(path, entry.architecture, model), weights)
     return fill(
         make_compact(module, entry.compact, weights) if entry.compact else module, weights, path, keep_dtypes=True
     )

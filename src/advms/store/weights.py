@@ -76,8 +76,8 @@ def require_sound(module: nn.Module, owner: str) -> None:
     for name, tensor in module.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
             raise AdvmsError(f"{owner} keeps {name}, which is not a tensor, in its state. A pool stores only tensors.")
-        # A sum is ten times quicker than the test, and is finite only if every term is.
-        if tensor.detach().sum().isfinite():
+        # A sum is ten times quicker than the test, and is finite only if every term is. Float8 has no sum.
+        if tensor.itemsize > 1 and tensor.detach().sum().isfinite():
             continue
         # Infinity is legitimate in buffers such as attention masks.
         if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
