@@ -41,8 +41,8 @@ class Member:
         self.exact, logits, self._seen = exact_reader(module, probe)
         self.classes, self._batches = logits.shape[1], Batches(self._seen, probe)
         self.may_be_probability = not logits[:, 0].any() and bool(logits.min() >= 0 and logits.max() <= 1)
-        self._probe_logits = logits.clone()
-        self._spread = float(logits.std(dim=1).mean())
+        self._probe_logits = logits.detach().clone()
+        self._spread = float(self._probe_logits.std(dim=1).mean())
         self._gain = 1.0
         if self._spread > _LARGEST_USUAL_SPREAD:
             self.ignore_logit_scale()
