@@ -10,6 +10,7 @@ from torch import nn
 import advms
 from advms import AdvmsError, Data, Threat
 from advms.studies.presets import PRESETS
+from advms.training.learner import Learner
 from advms.training.optimiser import Optimiser, orthogonalised
 from advms.training.recipe import RECIPES
 
@@ -103,3 +104,19 @@ def test_a_sweep_keeps_to_the_recipe_of_its_folder(tmp_path):
     first = advms.sweep(SMALL | {"training": SMALL["training"] | {"recipe": "paper"}}, tmp_path, **options)
     assert advms.estimate_sweep(SMALL, tmp_path, **options) == []
     assert first.settings["training"]["recipe"] == "paper"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "steps", "radii"), [("fast", 4, 1.25), ("default", 5, 1.25), ("default", 1, 1), ("paper", 5, 2)]
+)
+def test_the_first_step_follows_the_recipe_and_the_growing_radius(train, monkeypatch, recipe, steps, radii):
+    lengths, attack = [], Learner.attack
+
+    def noting(learner, plan, x, y, threat, generator):
+        if plan.steps == steps:
+            lengths.append(plan.step_length(threat.eps, threat.norm) / threat.eps)
+        return attack(learner, plan, x, y, threat, generator)
+
+    monkeypatch.setattr(Learner, "attack", noting)
+    train(members=1, recipe=recipe, steps=steps, batch_size=32)
+    assert lengths and lengths == pytest.approx([radii] * len(lengths))

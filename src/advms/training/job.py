@@ -96,7 +96,7 @@ class Training:
             x = augment(x, self.recipe.augment, generator)
             if self.threat.eps:
                 threat = self.threat.shrunk(self.recipe.radius_share(done))
-                x = learner.attack(self.recipe.attack(done), x, y, threat, generator)
+                x = learner.attack(self.recipe.attack(done, threat.eps), x, y, threat, generator)
             learner.learn(x, y, self.recipe.learning_rate_at(done))
             advance(self._batch_work(done))
 
@@ -143,7 +143,7 @@ class Training:
 
     def _batch_work(self, done: float) -> float:
         """In gradients of one row, which is also how evaluations are costed."""
-        steps = self.recipe.attack(done).steps if self.threat.eps else 0
+        steps = self.recipe.steps_at(done) if self.threat.eps else 0
         return (_UPDATE_COST + steps) * len(self._rows[1]) / self._batches
 
     def _epoch_work(self, epoch: int) -> float:

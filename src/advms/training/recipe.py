@@ -12,12 +12,16 @@ _WARM_UP_SHARE = 0.1
 
 
 class Budget(NamedTuple):
-    """How many rows a recipe shows, within what numbers of epochs, and how many attack steps each row gets."""
+    """How many rows a recipe shows, within what numbers of epochs, and how many attack steps each row gets.
+
+    `stride` is the first step's length in radii, if it is not the attack's own.
+    """
 
     rows: int
     least_epochs: int
     most_epochs: int
     steps: int
+    stride: float | None = None
 
     def epochs(self, rows: int) -> int:
         return min(self.most_epochs, max(self.least_epochs, round(self.rows / rows)))
@@ -25,8 +29,8 @@ class Budget(NamedTuple):
 
 DEFAULT_RECIPE, PAPER_RECIPE = "default", "paper"
 RECIPES = {
-    "fast": Budget(170_000, 2, 20, steps=4),
-    DEFAULT_RECIPE: Budget(400_000, 4, 40, steps=5),
+    "fast": Budget(170_000, 2, 20, steps=4, stride=1.25),
+    DEFAULT_RECIPE: Budget(400_000, 4, 40, steps=5, stride=1.25),
     "strong": Budget(1_000_000, 8, 80, steps=8),
     PAPER_RECIPE: Budget(250_000, 4, 40, steps=5),
 }
@@ -68,9 +72,14 @@ class Recipe:
         """The radius grows from zero, because a full attack on an untrained network can collapse it."""
         return min(1, done / self.ramp) if self.ramp else 1
 
-    def attack(self, done: float) -> Attack:
-        """Small radii need few steps, and a few shrinking steps climb higher than as many equal ones."""
-        return Attack(rule="annealed", steps=max(1, int(self.steps * self.radius_share(done) ** 2)))
+    def steps_at(self, done: float) -> int:
+        """Small radii need few steps."""
+        return max(1, int(self.steps * self.radius_share(done) ** 2))
+
+    def attack(self, done: float, eps: float) -> Attack:
+        """A few shrinking steps climb higher than as many equal ones. Runs of one or two keep their own length."""
+        stride = RECIPES[self.recipe].stride if self.steps > 2 else None
+        return Attack(rule="annealed", steps=self.steps_at(done), step_size=stride and stride * eps)
 
     def learning_rate_at(self, done: float) -> float:
         return self.learning_rate * min(done / _WARM_UP_SHARE, 1, 2 * (1 - done))
