@@ -63,8 +63,8 @@ def _read(path: Path) -> Any:
         with torch.serialization.safe_globals([(_Inert, name) for name in named]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        cause = "it is damaged, or holds more than weights" + ("" if zipfile.is_zipfile(path) else _OLD_FORMAT)
-        raise AdvmsError(f"Cannot read the weights in {path}: {cause}. Save the model's state_dict().") from error
+        causes = "it is damaged, or holds more than weights" + ("" if zipfile.is_zipfile(path) else _OLD_FORMAT)
+        raise AdvmsError(f"Cannot read the weights in {path}: {causes}. Save the model's state_dict().") from error
     except Exception as error:  # A damaged file can raise anything, most often with no useful text.
         is_explained = isinstance(error, OSError | RuntimeError | ValueError | safetensors.SafetensorError)
         cause = error if is_explained else "it is damaged, or was not written by torch.save."
