@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -105,7 +106,8 @@ class Pool(nn.Module):
         tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
         if tracing or torch.compiler.is_exporting() or isinstance(x, torch.fx.Proxy):
             raise AdvmsError(_CANNOT_CAPTURE)
-        if torch.compiler.is_compiling():
+        # Not is_compiling(): torch 2.11 runs this frame uncompiled, and then compiles those that it calls.
+        if "torch._dynamo" in sys.modules:
             return torch.compiler.disable(self._route)(x)
         return self._route(x)
 
