@@ -155,6 +155,14 @@ def test_nothing_is_written_for_a_member_that_would_answer_differently(before, m
     assert not list(tmp_path.iterdir())
 
 
+def test_a_transformer_is_not_taken_for_a_random_member():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, norm_first=True)
+    model, x = nn.Sequential(layer, nn.Flatten(), nn.Linear(8 * 32, 100)).eval(), torch.rand(5, 8, 32)
+    session = runtime.InferenceSession(checked_onnx(model, (8, 32)).content)
+    assert torch.allclose(run(session, x, [0] * 5), model(x), atol=1e-4)
+
+
 def test_mistakes_are_explained_before_any_work(pool, file, tmp_path):
     new, huge = tmp_path / "new.onnx", nn.Linear(2**15, 2**15, device="meta")
     for arguments, options, message in [

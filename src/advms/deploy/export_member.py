@@ -35,7 +35,8 @@ class PlainMember(nn.Module):
             raise AdvmsError(f"Member {number} is TorchScript, which torch.export cannot read. Use the plain module.")
         self.member = copy.deepcopy(unwrapped(member)).to("cpu", torch.float32).eval().requires_grad_(False)
         reader, logits, _ = exact_reader(self.member, probe)
-        if not torch.allclose(reader(probe), logits):
+        # Not `logits`: a watched pass avoids torch's fused transformer layers, which round differently.
+        if not torch.allclose(reader(probe), reader(probe)):
             raise AdvmsError(
                 f"Member {number} is random in eval mode. It cannot be exported, because onnxruntime seeds its "
                 "random numbers from the clock, which an attacker can guess."
