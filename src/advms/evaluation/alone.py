@@ -12,8 +12,9 @@ from advms.evaluation.rounds import in_waves, play_round, until_dry
 from advms.evaluation.trials import Hunt, Trials
 
 _SQUARE_PROBES = 6
-# Against sound gradients, a short Square search gains only a fraction of what they do.
-_CLOSE_BEHIND, _CLEAR_LEAD = 0.75, 1.2
+# Against sound gradients, a short Square search mostly gains a fraction of what they do. A stricter test would save
+# time on some smooth networks, but it also skips Square on partly masked ones.
+_CLOSE_BEHIND, _CLEAR_LEAD = 0.8, 1.2
 _NOISE = 0.02
 # A pair stays in the last push if this many turns at the best gain would carry it over.
 _TURNS_AHEAD = 3
@@ -87,14 +88,10 @@ class Alone:
         waiting, gains = self._open(self._trials).nonzero()[:, 0], self._gains
         nearest = self._trials.margins[waiting].argsort(descending=True)[:_SQUARE_PROBES]
         chosen = waiting[torch.cat([nearest, gains[waiting].argsort()[:_SQUARE_PROBES]]).unique()]
-        if not len(chosen):
-            return 0
-        # Distant pairs have had only a first look, which Square can beat even where gradients are sound.
-        self._trials.take_better(chosen, self._hunt.polish(self._trials[chosen], self._effort.long_steps // 4))
-        gains, outcome = self._gains, self._square(self._trials[chosen], queries)
+        outcome = self._square(self._trials[chosen], queries)
         own_gains = gains[chosen] + outcome.margins - self._trials.margins[chosen]
         self._trials.take_better(chosen, outcome)
-        return float((own_gains / (gains[chosen] + _NOISE)).max())
+        return float((own_gains / (gains[chosen] + _NOISE)).max()) if len(chosen) else 0
 
     def _square(self, trials: Trials, queries: int) -> Trials:
         if not len(trials):
